@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18)
+project(scanfold LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "Neither GCC nor Clang was found: scanfold will run on its slower plain JAX kernels.")
+  return()
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE JAXLIB)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The compiler may not fuse a multiply and an add on its own: it would do so in some loops and not in others.
+add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
+
+set(SOURCE layers/kernels/csrc)
+add_library(runtime OBJECT ${SOURCE}/ffi.cc ${SOURCE}/pool.cc)
+target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
+
+# One library per instruction set, so that no instruction of one can leak into another at link time.
+function(add_kernels name lanes)
+  add_library(${name} MODULE ${SOURCE}/kernels.cc)
+  target_compile_definitions(${name} PRIVATE SCANFOLD_LANES=${lanes})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE runtime Threads::Threads)
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
+  install(TARGETS ${name} LIBRARY DESTINATION _scanfold_native)
+endfunction()
+
+add_kernels(baseline 4)  # SSE2 on x86, NEON on Arm
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 8 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+install(FILES ${SOURCE}/package.py DESTINATION _scanfold_native RENAME __init__.py)

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside a peer. Each module with a `main` is a command."""

@@ -1,0 +1,19 @@
+"""The state of a causal convolution."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from scanfold.cache.batch import Size
+
+
+class Conv(struct.PyTreeNode):
+    """The latest raw inputs, as a ring: rolling back drafts needs only a lower length."""
+
+    inputs: Array  # [slots, taps - 1 + drafts, channels], float32
+
+    @classmethod
+    def init(cls, size: Size, taps: int, channels: int) -> Conv:
+        return cls(jnp.zeros((size.slots, max(taps - 1 + size.drafts, 1), channels), jnp.float32))

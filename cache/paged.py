@@ -1,0 +1,48 @@
+"""Paged storage: append-only, and shared between rows by reference."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from scanfold.cache.batch import Batch, Size
+
+
+class Paged(struct.PyTreeNode):
+    """Marks a pool whose position p is at `[table[row, p // page], p % page]`. All other state is slotted."""
+
+    pool: Array  # [pages, page, width]
+
+    @classmethod
+    def init(cls, size: Size, width: int) -> Paged:
+        return cls(jnp.zeros((size.pages, size.page_size, width), size.dtype))
+
+    def entries(self, batch: Batch) -> Array:
+        """Where the batch's tokens go, for `write`."""
+        return batch.once("entries", lambda: locate(batch.table, *batch.owners, self.pool.shape[1]))
+
+
+def locate(table: Array, row: Array, position: Array, page_size: int) -> Array:
+    """The entry `page * page_size + offset` of each position, or -1 for a negative one.
+
+    Positions past the end of the table wrap around, so a ring is a table with one page.
+    """
+    page = table[row, position // page_size % table.shape[1]]
+    return jnp.where((position >= 0) & (page >= 0), page * page_size + position % page_size, -1)
+
+
+def write(pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:
+    """Store each token's `parts [tokens, heads, any]`, side by side within each head, at `entries [tokens]`.
+
+    `pool` is `[pages, page, width]`. Channels that the parts do not fill, and negative entries, are left alone.
+    """
+    pages, page_size, width = pool.shape
+    record = jnp.concatenate(parts, axis=-1).astype(pool.dtype)
+    # Skipped tokens point past the end, because -1 would wrap around and overwrite the last page.
+    page, offset = jnp.where(entries < 0, pages, entries // page_size), entries % page_size
+    tokens, heads, filled = record.shape
+    if heads * filled < width:
+        old = pool.at[page, offset].get(mode="clip").reshape(tokens, heads, -1)
+        record = jnp.concatenate([record, old[..., filled:]], axis=-1)
+    return pool.at[page, offset].set(record.reshape(tokens, width), mode="drop")

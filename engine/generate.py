@@ -1,0 +1,112 @@
+"""Decoding, as one compiled loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from scanfold.cache import Error, Rows, State
+from scanfold.engine.host import jit_with_state, peek, per_row, whole_number
+from scanfold.engine.inputs import Tokens, check_room, read_prompt
+from scanfold.engine.sampling import Sampler, Sampling, make_sampler
+from scanfold.engine.step import advance, check_state, feed, logits_of
+from scanfold.layers import Model
+
+
+class Generation(struct.PyTreeNode):
+    tokens: Array  # [rows, max_new_tokens], 0 past the length
+    logprobs: Array  # [rows, max_new_tokens], under the unfiltered distribution
+    lengths: Array  # [rows], counting a stop token
+    stopped: Array  # [rows] whether the row ended on a stop token
+    state: State  # it has seen all of the tokens
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: Array) -> Array:
+    """`any`, across vmap's lanes too: a loop with a batched condition would copy its whole state on every turn."""
+    return flags.any()
+
+
+_any.def_vmap(lambda size, batched, flags: (_any(flags), False))
+
+
+@jit_with_state("steps")
+def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: Array, steps: int) -> Generation:
+    streams, row = sampler.streams(), jnp.arange(state.batch)
+    limits = jnp.minimum(limits, steps)
+
+    def running(out: Generation) -> Array:
+        return (out.lengths < limits) & ~out.stopped & (out.state.errors == 0)
+
+    def extend(out: Generation) -> Generation:
+        state, wanted = out.state, running(out)
+        logits = logits_of(model, state, state.last_hidden)
+        token = state.kernels.draw(logits, state.tokens, state.lengths, streams, sampler.options)
+        _, state = advance(model, state, token, Rows.dense(wanted, state.lengths, 1))
+        taken = wanted & (state.errors == 0)
+        column = jnp.where(taken, out.lengths, steps)
+        return Generation(
+            out.tokens.at[row, column].set(token, mode="drop"),
+            out.logprobs.at[row, column].set(model.logprobs(logits, token), mode="drop"),
+            out.lengths + taken,
+            out.stopped | (taken & (token[:, None] == stop).any(axis=1)),
+            state,
+        )
+
+    state = state.flag((limits > 0) & (state.lengths == 0), Error.EMPTY)
+    tokens, lengths = jnp.zeros((state.batch, steps), jnp.int32), jnp.zeros(state.batch, jnp.int32)
+    out = Generation(tokens, tokens.astype(jnp.float32), lengths, lengths > 0, state)
+    return lax.while_loop(lambda out: _any(running(out)), extend, out) if steps else out
+
+
+def _stop_ids(stop: Any, vocab_size: int) -> Any:
+    """Padded with -1, so that their number seldom causes a compilation."""
+    if (ids := peek(list(stop) if isinstance(stop, set | frozenset) else stop)) is None:
+        return jnp.asarray(stop).ravel()
+    if ids.size and (ids.dtype.kind not in "iu" or ids.ndim > 1 or ids.min() < 0 or ids.max() >= vocab_size):
+        raise ValueError(f"stop is {stop!r}. It must be a list of token ids below {vocab_size}, or () for none.")
+    return np.pad(ids.ravel().astype(np.int32), (0, 16 - ids.size % 16), constant_values=-1)
+
+
+def generate(
+    model: Model,
+    state: State,
+    tokens: Tokens | None = None,
+    lengths: ArrayLike | None = None,
+    max_new_tokens: int = 64,
+    sampling: Sampling = Sampling(),  # noqa: B008 (it is immutable)
+    key: Array | None = None,
+    stop: Sequence[int] | None = None,
+    limits: ArrayLike | None = None,
+    donate: bool = False,
+) -> Generation:
+    """Feed `tokens` as `step` would, if there are any, then sample until every row has stopped or spent its budget.
+
+    Args:
+        max_new_tokens: the width of the results. It is a shape, so each value compiles once; `limits` does not.
+        key: takes the place of `sampling.seed`.
+        stop: token ids that end a row. The default is the checkpoint's EOS ids, and `()` means none.
+        limits: `[B]`, each row's own budget. 0 leaves a row idle.
+        donate: update the state in place. The old one must not be used again.
+    """
+    check_state(model, state)
+    steps = whole_number("max_new_tokens", max_new_tokens)
+    budgets = per_row("limits", steps if limits is None else limits, state.batch).clip(0, steps)
+    prompt = None if tokens is None else read_prompt(tokens, lengths, model.vocab_size, state.batch)
+    sampler = make_sampler(sampling, key, state, prompt, budgets, model.norm)
+    stop_ids = _stop_ids(model.eos_ids if stop is None else stop, model.vocab_size)
+
+    fed = 0 if prompt is None else prompt.lengths
+    check_room(state, fed, budgets)
+    seen, given, wanted = peek(state.lengths), peek(fed), peek(budgets)
+    if seen is not None and given is not None and wanted is not None and (empty := (seen + given == 0) & (wanted > 0)).any():
+        raise ValueError(f"The prompt of row {empty.argmax()} is empty. Give it at least one token.")
+
+    if prompt is not None:
+        _, state = feed(model, state, prompt, isinstance(tokens, list | tuple), False, donate)
+    return _decode(state, model, sampler, stop_ids, budgets, steps=steps, donate=donate or prompt is not None)

@@ -1,0 +1,114 @@
+"""config.json, with old and new spellings alike. Every value is checked as it is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from scanfold.layers import Rope
+
+MAX_LAYERS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Where a method takes several keys, they are spellings of one setting, and the first that is set wins."""
+
+    values: dict[str, Any]
+
+    def defaults(self, **values: Any) -> Config:
+        """What absent keys mean in this family. A null is not absent."""
+        return Config(values | self.values)
+
+    def get(self, *keys: str) -> Any:
+        return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
+
+    def reject(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
+        raise ValueError(f"In config.json, {key} {found}. It must be {wanted}.")
+
+    def _read(self, keys: Sequence[str], default: Any, wanted: str, is_valid: Any) -> Any:
+        key = next((key for key in keys if self.values.get(key) is not None), keys[0])
+        if self.values.get(key) is None and default is not None:
+            return default
+        return self.values[key] if is_valid(self.values.get(key)) else self.reject(key, wanted)
+
+    def size(self, *keys: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        wanted = f"a whole number from {least} to {most}"
+        return self._read(keys, default, wanted, lambda value: type(value) is int and least <= value <= most)
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        wanted = "a number that is not negative"
+        return float(self._read(keys, default, wanted, lambda x: type(x) in (int, float) and 0 <= x < 1e38))
+
+    def positive(self, *keys: str, default: float | None = None) -> float:
+        return self.number(*keys, default=default) or self.reject(keys[0], "above 0")
+
+    def flag(self, *keys: str, default: bool = False) -> bool:
+        return bool(self._read(keys, default, "true or false", lambda value: value in (True, False)))
+
+    def choice(self, *keys: str, among: Collection[str], default: str | None = None) -> str:
+        wanted = f"one of {', '.join(among)}"
+        return self._read(keys, default, wanted, lambda value: isinstance(value, str) and value in among)
+
+    def indices(self, key: str) -> list[int]:
+        return self._read([key], [], "a list of layers", lambda x: type(x) is list and all(type(i) is int for i in x))
+
+    def section(self, *keys: str) -> Config:
+        return Config(self._read(keys, {}, "an object", lambda value: isinstance(value, dict)))
+
+    @property
+    def embed(self) -> int:
+        return self.size("hidden_size", "n_embd")
+
+    @property
+    def layers(self) -> int:
+        return self.size("num_hidden_layers", "n_layer", most=MAX_LAYERS)
+
+    def kinds(self, derived: Sequence[str], *known: str, key: str = "layer_types") -> list[str]:
+        """The kind of each layer: as listed under `key`, or else as the family derives it."""
+        wanted = f"a list of {self.layers} of {', '.join(known)}"
+        return self._read(
+            [key], list(derived), wanted, lambda x: type(x) is list and len(x) == self.layers and all(k in known for k in x)
+        )
+
+    def every_nth_full(self, interval: int, other: str) -> list[bool]:
+        """Whether each layer has full attention, which every `interval`th has unless `layer_types` says otherwise."""
+        derived = [other if (index + 1) % interval else "full_attention" for index in range(self.layers)]
+        return [kind == "full_attention" for kind in self.kinds(derived, "full_attention", other)]
+
+    def rope_options(self) -> Config:
+        inherited = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings")
+        options = self.section("rope_parameters").values | self.section("rope_scaling").values
+        return Config({key: self.values[key] for key in inherited if key in self.values} | options)
+
+    def rope(self, head_size: int) -> Rope:
+        options = self.rope_options()
+        theta = options.number("rope_theta", default=1e4)
+        size = int(head_size * options.number("partial_rotary_factor", default=1))
+        if theta <= 1:
+            options.reject("rope_theta", "above 1")
+        if size % 2 or not 0 < size <= min(head_size, 4096):
+            options.reject("partial_rotary_factor", f"such that an even number of a head's {head_size} channels turn")
+        rope = Rope.of(size, theta)
+        kind = options.choice("rope_type", "type", among=("default", "linear", "llama3", "yarn"), default="default")
+        if kind == "default":
+            return rope
+        by = options.positive("factor")
+        if kind == "linear":
+            return rope.slowed(by)
+        context = options.size("original_max_position_embeddings", "max_position_embeddings")
+        if kind == "llama3":
+            low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
+            return rope.llama3(by, context, low, high) if high > low else options.reject("high_freq_factor", f"above {low}")
+        fast, slow = options.number("beta_fast", default=0) or 32, options.number("beta_slow", default=0) or 1
+        rope = rope.yarn(by, context, theta, fast, slow, options.flag("truncate", default=True))
+        some, every = options.number("mscale", default=0), options.number("mscale_all_dim", default=0)
+        factor = yarn_gain(by, some) / yarn_gain(by, every) if some and every else yarn_gain(by, 1)
+        return dataclasses.replace(rope, factor=options.number("attention_factor", default=factor))
+
+
+def yarn_gain(by: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(by, 1))

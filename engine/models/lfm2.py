@@ -1,0 +1,43 @@
+"""LFM2: gated short convolutions, with a few layers of full attention."""
+
+from scanfold.engine.models import parts
+from scanfold.engine.models.config import Config
+from scanfold.engine.models.weights import Weights
+from scanfold.layers import MLP, Attention, Block, Linear, Model, ShortConv
+
+MLP_NAMES = "w1", "w3", "w2"
+
+
+def _conv(config: Config, weights: Weights) -> ShortConv:
+    embed, bias = config.embed, config.flag("conv_bias")
+    b, c, x = weights.linear("in_proj", 3 * embed, embed, bias).deal(1, embed, embed, embed)
+    return ShortConv(
+        Linear.fuse(b=b, c=c, x=x),
+        weights.taps("conv", embed, config.size("conv_L_cache", default=3)),
+        weights.linear("out_proj", embed, embed, bias),
+        weights.array("conv.bias", embed) if bias else None,
+    )
+
+
+def _attention(config: Config, weights: Weights) -> Attention:
+    mixer = parts.attention(config, weights, out="out_proj")
+    q_norm, k_norm = (parts.norm(config, weights / name, mixer.head_size) for name in ("q_layernorm", "k_layernorm"))
+    return mixer.replace(q_norm=q_norm, k_norm=k_norm)
+
+
+def _mlp(config: Config, weights: Weights) -> MLP:
+    # The config's width may be from before an adjustment that only the tensors show.
+    width = weights.rows("w1.weight", config.size("block_ff_dim", "intermediate_size"))
+    return parts.mlp(config, weights, width, names=MLP_NAMES)
+
+
+def lfm2(config: Config, weights: Weights) -> Model:
+    config = config.defaults(rope_theta=1e6, norm_eps=1e-5, tie_word_embeddings=True, num_key_value_heads=8)
+    full = range(config.layers) if config.get("full_attn_idxs") is None else config.indices("full_attn_idxs")
+    kinds = config.kinds(["full_attention" if i in full else "conv" for i in range(config.layers)], "full_attention", "conv")
+
+    def block(index: int, layer: Weights) -> Block:
+        mixer = _conv(config, layer / "conv") if kinds[index] == "conv" else _attention(config, layer / "self_attn")
+        return parts.block(config, layer, mixer, _mlp(config, layer / "feed_forward"), names=("operator_norm", "ffn_norm"))
+
+    return parts.model(config, weights, block, final_norm="embedding_norm")

@@ -1,0 +1,66 @@
+"""From a name or a folder to a model."""
+
+from collections.abc import Callable
+
+import jax
+from jax.typing import DTypeLike
+
+from scanfold.engine.models import lfm2, llama, qwen, qwen3_5
+from scanfold.engine.models.config import Config
+from scanfold.engine.models.prepare import DTYPES, check_options, dtype_name, prepare
+from scanfold.engine.source import Name, Source
+from scanfold.engine.models.weights import Weights, read_tensors
+from scanfold.engine.text.special import eos_ids
+from scanfold.layers import Model
+from scanfold.layers.kernels import Kernels, choose_kernels
+
+Family = Callable[[Config, Weights], Model]
+
+FAMILIES: dict[str, Family] = {
+    "lfm2": lfm2.lfm2,
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+}
+
+
+def read_config(values: dict) -> tuple[Family, Config]:
+    """The family, and the config of the language model, which multimodal checkpoints nest."""
+    outer = Config(values)
+    family = FAMILIES[outer.choice("model_type", among=FAMILIES)]
+    if outer.get("quantization_config"):
+        outer.reject("quantization_config", "absent: use an unquantised checkpoint")
+    return family, Config(values | outer.section("text_config").values)
+
+
+def load(
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    kernels: str | Kernels = "auto",
+    mesh: jax.sharding.Mesh | None = None,
+) -> Model:
+    """A model, as a pytree, from a name on the Hugging Face hub or a folder of safetensors.
+
+    Args:
+        dtype: "float32", "bfloat16" or "float16", for weights and KV. Residuals and recurrent state are float32.
+            The default is the checkpoint's, but float32 for the plain JAX kernels on a CPU.
+        kernels: "auto", "reference" or "native". A named choice raises if it cannot run.
+    """
+    check_options(quantize, mesh)
+    dtype, chosen = None if dtype is None else dtype_name(dtype), choose_kernels(kernels)
+    source = Source(name_or_folder)
+    family, config = read_config(source.json("config.json", required=True))
+    weights = Weights(read_tensors(source))
+    model = family(config, weights)
+    weights.check_all_used()
+    saved = model.embedding.weight.values.dtype.name
+    model = model.replace(
+        dtype=saved if saved in DTYPES else "float32",
+        eos_ids=tuple(token for token in eos_ids(source) if token < model.vocab_size),
+        context=config.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None,
+    )
+    return prepare(model, dtype, quantize, chosen, mesh)

@@ -1,0 +1,37 @@
+"""Models of shapes only, from nothing but a config."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from scanfold.engine.models.load import read_config
+from scanfold.engine.models.prepare import prepare
+from scanfold.engine.models.weights import FLOATS, Weights
+from scanfold.layers import Model
+from scanfold.layers.kernels import Kernels
+from scanfold.layers.stored import Stored
+
+
+class Implied(Weights):
+    """Has whatever tensor a family asks for, full of zeros that take no memory."""
+
+    def stored(self, name: str, *shape: int, dtypes: tuple[np.dtype, ...] = FLOATS) -> Stored:
+        zeros = np.broadcast_to(np.zeros((), dtypes[0]), shape)
+        return self.tensors.setdefault(self.prefix + name, Stored(shape, zeros.dtype, lambda begin, end: zeros[begin:end]))
+
+
+def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The tensors of a checkpoint with this config."""
+    (family, settings), weights = read_config(config), Implied({})
+    family(settings, weights)
+    return {name: tensor.shape for name, tensor in weights.tensors.items()}
+
+
+def outline(config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str | Kernels = "auto") -> Model:
+    """What `load` would return, with a `jax.ShapeDtypeStruct` for each leaf. No weights are allocated."""
+    family, settings = read_config(config)
+    model = family(settings, Implied({}))
+    return jax.eval_shape(lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, None, kernels))

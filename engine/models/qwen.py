@@ -1,0 +1,31 @@
+"""Qwen2 and Qwen3."""
+
+from scanfold.engine.models import parts
+from scanfold.engine.models.config import Config
+from scanfold.engine.models.weights import Weights
+from scanfold.layers import Block, Model
+
+
+def _windows(config: Config, first_sliding: int) -> list[int | None]:
+    config = config.defaults(sliding_window=4096)
+    if not config.flag("use_sliding_window") or config.get("sliding_window") is None:
+        return [None] * config.layers
+    return parts.windows(config, (index >= first_sliding for index in range(config.layers)))
+
+
+def _dense(config: Config, weights: Weights, bias: str, head_norm: parts.ReadNorm | None) -> Model:
+    windows = _windows(config, config.size("max_window_layers", default=28, least=0))
+
+    def block(index: int, layer: Weights) -> Block:
+        mixer = parts.attention(config, layer / "self_attn", windows[index], bias, head_norm)
+        return parts.block(config, layer, mixer, parts.mlp(config, layer / "mlp"))
+
+    return parts.model(config, weights, block)
+
+
+def qwen2(config: Config, weights: Weights) -> Model:
+    return _dense(config, weights, "qkv", None)
+
+
+def qwen3(config: Config, weights: Weights) -> Model:
+    return _dense(config.defaults(head_dim=128), weights, parts.attention_bias(config), parts.norm)

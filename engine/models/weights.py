@@ -1,0 +1,122 @@
+"""The tensors of a checkpoint, by name. Each is checked against the shape that the config implies."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from scanfold.engine.source import Source
+from scanfold.layers import Linear
+from scanfold.layers.stored import Stored
+
+DTYPES = {
+    "F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16, "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "BOOL": np.bool_, "U8": np.uint8, "I8": np.int8,
+    "I16": np.int16, "I32": np.int32, "I64": np.int64,
+}  # fmt: skip
+FLOATS = tuple(np.dtype(DTYPES[name]) for name in ("F32", "BF16", "F16", "F64"))
+# Draft heads, vision towers and buffers that older exporters saved.
+UNUSED = re.compile(r"^(model\.)?(mtp|visual|vision_tower|multi_modal_projector)\.|\.rotary_emb\.inv_freq$")
+
+
+def _on_disk(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Stored:
+    # A fresh map for each read: its pages leave this process as soon as the slice is dropped.
+    return Stored(shape, dtype, lambda begin, end: np.asarray(np.memmap(path, dtype, "r", offset, shape)[begin:end]))
+
+
+def read_shard(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            specs = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+    # safetensors has checked that the tensors fill the file's tail in this order, with no gaps.
+    offset, tensors = path.stat().st_size, {}
+    for name, (shape, code) in reversed(specs.items()):
+        if code not in DTYPES:
+            raise ValueError(f"{name} in {path} has the unsupported dtype {code}. Use an unquantised checkpoint.")
+        dtype = np.dtype(DTYPES[code])
+        offset -= math.prod(shape) * dtype.itemsize
+        tensors[name] = _on_disk(path, offset, shape, dtype)
+    return tensors
+
+
+def read_tensors(source: Source) -> dict[str, Stored]:
+    if single := source.find("model.safetensors"):
+        return read_shard(single)
+    index = source.json("model.safetensors.index.json").get("weight_map")
+    if not index or not isinstance(index, dict):
+        raise FileNotFoundError(
+            f"{source.name} has neither model.safetensors nor an index of shards. Use a checkpoint in safetensors "
+            "format: GGUF is not supported, and pickles are never read."
+        )
+    shards = sorted(set(map(str, index.values())))
+    if outside := [shard for shard in shards if Path(shard).name != shard]:
+        raise ValueError(f"The index of {source.name} names {outside[0]}, outside its folder. Use plain file names.")
+    paths = [source.require(shard) for shard in shards]
+    return {name: tensor for path in paths for name, tensor in read_shard(path).items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A view of the tensors under one prefix: `weights / "mlp"` goes a level deeper."""
+
+    tensors: dict[str, Stored]
+    prefix: str = ""
+    used: set[str] = dataclasses.field(default_factory=set)
+
+    def __truediv__(self, name: str | int) -> Weights:
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def rows(self, name: str, default: int) -> int:
+        """The length of a tensor's first axis, where the config cannot be trusted for it."""
+        return (*self.tensors[self.prefix + name].shape, default)[0] if name in self else default
+
+    def skip(self, pattern: str) -> None:
+        """Accept that the tensors whose names match are not needed."""
+        matches = re.compile(re.escape(self.prefix) + pattern).fullmatch
+        self.used.update(filter(matches, self.tensors))
+
+    def stored(self, name: str, *shape: int, dtypes: tuple[np.dtype, ...] = FLOATS) -> Stored:
+        name = self.prefix + name
+        if name not in self.tensors:
+            raise ValueError(f"The checkpoint has no tensor {name}. Check that config.json belongs to these weights.")
+        tensor = self.tensors[name]
+        if tensor.shape != shape:
+            raise ValueError(
+                f"The tensor {name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+                "Check that it belongs to these weights."
+            )
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"The tensor {name} is {tensor.dtype}, not {dtypes[0]}. Use an unquantised checkpoint.")
+        self.used.add(name)
+        return tensor
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        """A small tensor, read now, in float32."""
+        return self.stored(name, *shape).whole().astype(np.float32)
+
+    def taps(self, name: str, channels: int, taps: int) -> np.ndarray:
+        """A depthwise convolution's weight, as `[taps, channels]`."""
+        return self.array(f"{name}.weight", channels, 1, taps)[:, 0].T
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+        weight = self.stored(f"{name}.weight", outputs, inputs)
+        return Linear.of(weight, self.array(f"{name}.bias", outputs) if bias else None)
+
+    def check_all_used(self) -> None:
+        if unused := sorted(name for name in self.tensors.keys() - self.used if not UNUSED.search(name)):
+            raise ValueError(
+                f"The checkpoint has {len(unused)} tensors that its config does not call for, such as {unused[0]}. "
+                "Check that config.json belongs to these weights."
+            )

@@ -1,0 +1,76 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+Name = str | os.PathLike[str]
+
+
+class Source:
+    """Fetches each file when it is first asked for, so a bad config is refused before any weights are downloaded."""
+
+    def __init__(self, name: Name) -> None:
+        self.name = os.fspath(name)
+        path = Path(self.name).expanduser()
+        self._folder = path if path.is_dir() else None
+        self._revision: str | None = None
+        if path.is_file():
+            raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and the .safetensors files.")
+
+    def find(self, file: str) -> Path | None:
+        if self._folder:
+            return path if (path := self._folder / file).is_file() else None
+        try:
+            return self._fetch(file)
+        except errors.GatedRepoError:
+            raise PermissionError(f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+            if self._revision and hub.constants.HF_HUB_OFFLINE:
+                return None
+            if self._revision:
+                raise ConnectionError(f"Could not download {file} of {self.name}. Check your connection.") from None
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub has no such model or cannot be reached. "
+                "Check the name, your connection and, for a private model, `hf auth login`."
+            ) from None
+
+    def _fetch(self, file: str) -> Path | None:
+        # The cache also remembers which files do not exist, so a model that has loaded once needs no network.
+        cached = hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        if cached is not None and not isinstance(cached, str):
+            return None
+        path = Path(cached or hub.hf_hub_download(self.name, file, revision=self._revision))
+        self._revision = self._revision or path.parent.name  # every file from one commit
+        return path
+
+    def require(self, file: str) -> Path:
+        if path := self.find(file):
+            return path
+        raise FileNotFoundError(f"{self.name} has no {file}. Download the whole checkpoint again.")
+
+    def text(self, file: str) -> str | None:
+        path = self.find(file)
+        try:
+            return path.read_text(encoding="utf-8-sig") if path else None
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+    def json(self, file: str, required: bool = False) -> dict[str, Any]:
+        """The file's object, which is empty if an optional file is absent."""
+        if required:
+            self.require(file)
+        text = self.text(file)
+        try:
+            value = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} of {self.name} is not valid JSON ({error}). Fix it or download it again.") from None
+        if not isinstance(value, dict):
+            raise ValueError(f"{file} of {self.name} must hold a JSON object. Fix it or download it again.")
+        return value

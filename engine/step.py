@@ -1,0 +1,160 @@
+"""The one path through a model: prefill, decode and append are all this step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from scanfold.cache import Batch, Error, Rows, Size, State
+from scanfold.cache.batch import Intercept, where
+from scanfold.cache.ring import keep_latest
+from scanfold.engine.host import jit_with_state, peek, whole_number
+from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_prompt
+from scanfold.layers import Model
+
+
+def init_state(model: Model, batch: int = 1, max_len: int = 1024, *, page_size: int = 16, drafts: int = 0) -> State:
+    """An empty state for `batch` rows of up to `max_len` tokens. `drafts` is the room for unsettled tokens."""
+    batch, max_len = whole_number("batch", batch, 1), whole_number("max_len", max_len, 1)
+    page_size, drafts = whole_number("page_size", page_size, 1), whole_number("drafts", drafts)
+    return _empty(model, Size(batch, max_len, batch * -(-max_len // page_size), page_size, drafts, model.dtype))
+
+
+# Under jit every leaf gets a buffer of its own, which donation needs.
+@functools.partial(jax.jit, static_argnums=1)
+def _empty(model: Model, size: Size) -> State:
+    zeros = jnp.zeros(size.slots, jnp.int32)
+    return State(
+        tokens=jnp.zeros((size.slots, size.max_len), jnp.int32),
+        lengths=zeros,
+        errors=zeros,
+        settled=zeros,
+        edited=zeros.astype(bool),
+        hidden=jnp.zeros((size.slots, size.drafts + 1, model.embed_size), jnp.float32),
+        table=jnp.arange(size.pages, dtype=jnp.int32).reshape(size.slots, -1),
+        layers=tuple(block.mixer.init_state(size) for block in model.blocks),
+        vocab_size=model.vocab_size,
+        kernels=model.kernels,
+    )
+
+
+def _admit(state: State, tokens: Array, rows: Rows) -> tuple[State, Rows]:
+    """Flag the rows that cannot take their tokens, and give those rows none."""
+    row, index = rows.owners(len(tokens))
+    bad = (index >= 0) & ((tokens < 0) | (tokens >= state.vocab_size))
+    bad_token = (bad & (row == jnp.arange(len(rows.slot))[:, None])).any(axis=1)
+    errors = (
+        state.errors[rows.slot]
+        | jnp.where(rows.end > state.max_len, int(Error.OVERFLOW), 0)
+        | jnp.where(bad_token, int(Error.BAD_TOKEN), 0)
+        | jnp.where((rows.count < 0) | (rows.count > rows.width), int(Error.BAD_LENGTH), 0)
+    )
+    state = state.replace(errors=rows.put(state.errors, errors, rows.count != 0))
+    return state, rows.replace(count=jnp.where(errors == 0, rows.count, 0))
+
+
+def advance(
+    model: Model,
+    state: State,
+    tokens: Array,
+    rows: Rows,
+    drafts: Array | int = 0,
+    embeddings: Array | None = None,
+    intercept: Intercept | None = None,
+) -> tuple[Array, State]:
+    """The final hidden vectors of packed `tokens [N]`, and the state after them.
+
+    `rows.slot` names rows of the state, and `rows.start` is their lengths. The last `drafts [rows]` tokens of a row,
+    up to `state.drafts`, stay unsettled until its next step, and until then `roll_back` can forget them.
+    """
+    state, rows = _admit(state, tokens, rows)
+    commit = rows.count - jnp.clip(drafts, 0, jnp.minimum(rows.count, state.drafts))
+    accepted = jnp.where(rows.count > 0, rows.start - state.settled[rows.slot], 0)
+    unsettled = (accepted, commit) if state.drafts else (None, None)
+    batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, *unsettled, intercept=intercept)
+    row, position = batch.owners
+
+    real = position >= 0
+    x = model.embed(jnp.where(real, tokens, 0)) if embeddings is None else where(real, embeddings, 0)
+    hidden, layers = model(x.astype(jnp.float32), state.layers, batch)
+    return hidden, state.replace(
+        tokens=state.tokens.at[rows.slot[row], jnp.where(real, position, state.max_len)].set(tokens, mode="drop"),
+        lengths=rows.put(state.lengths, rows.end),
+        settled=rows.put(state.settled, rows.start + commit),
+        edited=state.edited if embeddings is None else rows.put(state.edited, rows.count > 0),
+        hidden=keep_latest(state.hidden, hidden, rows),
+        layers=layers,
+    )
+
+
+def logits_of(model: Model, state: State, hidden: Array) -> Array:
+    """The logits of `hidden [rows, ..., embed]`, which are NaN in rows with an error."""
+    return model.logits(where(state.errors == 0, hidden, jnp.nan))
+
+
+@jit_with_state("all_logits")
+def _step(state: State, model: Model, prompt: Prompt, embeddings: Array | None, all_logits: bool) -> tuple[Array, State]:
+    batch, width = prompt.tokens.shape
+    packed = None if embeddings is None else embeddings.reshape(batch * width, -1)
+    rows = Rows.dense(prompt.lengths, state.lengths, width)
+    hidden, state = advance(model, state, prompt.tokens.ravel(), rows, embeddings=packed)
+    if all_logits:
+        hidden = where(jnp.arange(width) < prompt.lengths[:, None], hidden.reshape(batch, width, -1), 0)
+    return logits_of(model, state, hidden if all_logits else state.last_hidden), state
+
+
+def check_state(model: Model, state: State) -> None:
+    if not isinstance(model, Model) or not isinstance(state, State):
+        raise TypeError(f"Expected a model and then a state, not a {type(model).__name__} and a {type(state).__name__}.")
+    made_for = len(state.layers), state.hidden.shape[-1], state.vocab_size
+    if made_for != (len(model.blocks), model.embed_size, model.vocab_size):
+        raise ValueError("This state was made for another model. Make one with init_state(model, ...).")
+
+
+def feed(
+    model: Model, state: State, prompt: Prompt, to_ladder: bool, all_logits: bool, donate: bool
+) -> tuple[Array, State]:
+    """Step through a checked prompt, a piece at a time."""
+    results = []
+    for piece in pieces(prompt, to_ladder):
+        logits, state = _step(state, model, piece, None, all_logits=all_logits, donate=donate)
+        results.append(logits)
+        donate = True  # the states in between are ours
+    return (jnp.concatenate(results, axis=1)[:, : prompt.tokens.shape[1]] if all_logits else logits), state
+
+
+def step(
+    model: Model,
+    state: State,
+    tokens: Tokens | None,
+    lengths: ArrayLike | None = None,
+    all_logits: bool = False,
+    embeddings: ArrayLike | None = None,
+    donate: bool = False,
+) -> tuple[Array, State]:
+    """Append tokens to each row, and return float32 logits and the new state.
+
+    Args:
+        tokens: a list of id lists of any lengths, or `[B, T]` padded on the right.
+        lengths: `[B]` real tokens in each row, T by default. A row given none gets its last logits again.
+        all_logits: return `[B, T, V]`, with zeros for padding, in place of `[B, V]` at each row's last token.
+        embeddings: `[B, T, d]` to use in place of the lookup; `tokens` may then be None. The row is marked as edited.
+        donate: update the state in place. The old one must not be used again.
+    """
+    check_state(model, state)
+    vectors: Any = None if embeddings is None else jnp.array(embeddings)
+    ids = jnp.zeros(vectors.shape[:2], jnp.int32) if tokens is None and vectors is not None else tokens
+    prompt = read_prompt(ids, lengths, model.vocab_size, state.batch)  # type: ignore[arg-type]
+    check_room(state, prompt.lengths)
+    if not prompt.tokens.shape[1]:
+        seen = peek(state.lengths)
+        if seen is not None and not seen.any():
+            raise ValueError("The prompt is empty and the state has seen nothing. Give at least one token.")
+    if vectors is None:
+        return feed(model, state, prompt, isinstance(tokens, list | tuple), all_logits, donate)
+    if vectors.shape != (expected := (*prompt.tokens.shape, model.embed_size)):
+        raise ValueError(f"embeddings has the shape {list(vectors.shape)}, but these tokens need {list(expected)}.")
+    return _step(state, model, prompt, vectors, all_logits=all_logits, donate=donate)

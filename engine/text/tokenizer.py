@@ -1,0 +1,132 @@
+"""Text and chats as token ids."""
+
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+from jax.typing import ArrayLike
+
+from scanfold.engine.source import Name, Source
+from scanfold.engine.text.special import eos_ids, named_tokens
+from scanfold.engine.text.stream import TextStream
+from scanfold.engine.text.template import render
+
+Messages = Sequence[Mapping[str, Any]]
+
+# Marks that pass through a template unharmed, and that no text contains.
+QUOTED, REPLY = uuid.uuid4().hex, uuid.uuid4().hex
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer and chat template."""
+
+    def __init__(self, source: Source) -> None:
+        self._name, self._named = source.name, named_tokens(source)
+        if (definition := source.text("tokenizer.json")) is None:
+            raise FileNotFoundError(f"{source.name} has no tokenizer.json. Copy it from the model that this is based on.")
+        try:
+            self._core = tokenizers.Tokenizer.from_str(definition).compile()
+        except ValueError as error:
+            raise ValueError(f"tokenizer.json of {source.name} is damaged ({error}). Download it again.") from None
+        self.eos_ids = eos_ids(source)
+        self._special = {token.content: number for number, token in self._core.added_tokens.items() if token.special}
+        self._special_text = re.compile("|".join(map(re.escape, sorted(self._special, key=len)[::-1])) or "(?!)")
+        self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get("chat_template")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a raw prompt. It gets the BOS that the tokenizer adds, unless it starts with one already."""
+        ids = self._encode(text, add_special_tokens=add_special_tokens)
+        bos = self._special.get(self._named.get("bos_token", ""))
+        doubled = ids[:2] == [bos, bos] and ids[:2] != self._encode(text, add_special_tokens=False)[:2]
+        return ids[1:] if doubled else ids
+
+    def decode(self, ids: ArrayLike | Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._core.decode(np.asarray(ids).tolist(), skip_special_tokens)
+
+    def stream(self, stop_strings: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
+        """Decodes a reply as its ids arrive. `context` is the ids that it continues, which may decide its first space."""
+        return TextStream(self._core, self.eos_ids, stop_strings, context)
+
+    def chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        since: int = 0,
+        add_generation_prompt: bool = True,
+        **template_options: Any,
+    ) -> list[int]:
+        """The ids of a conversation. Special tokens written in any message but the assistant's stay plain text.
+
+        `since` is how many of the messages the state has already seen; only the ids to append are returned. If the
+        last of those is the assistant's, the state is taken to have generated it, up to and including its stop token.
+        """
+        if isinstance(messages, str) or not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise ValueError('messages must be a list that is not empty, as in [{"role": "user", "content": "Hi"}].')
+        if not 0 <= since <= len(messages):
+            raise ValueError(f"since is {since}. It must be from 0 to the number of messages, {len(messages)}.")
+        quoted = [message if message["role"] == "assistant" else self._quote(message) for message in messages]
+        options = {"tools": self._quote(tools), "add_generation_prompt": add_generation_prompt, **template_options}
+        if since and messages[since - 1]["role"] == "assistant":
+            return self._encode_chat(self._after_reply(quoted, since - 1, options)[1])
+        text = self._render(quoted, options)
+        seen = self._render(quoted[:since], options | {"add_generation_prompt": False}) if since else ""
+        if not text.startswith(seen):
+            raise ValueError("This chat template rewrites earlier turns. Start a new state, with since=0.")
+        return self._encode_chat(text.removeprefix(seen))
+
+    def end_of_turn(self) -> list[int]:
+        """The ids that close a reply, for one that was cut short."""
+        messages = [{"role": "user", "content": "."}, {"role": "assistant"}, {"role": "user", "content": "."}]
+        return self._encode_chat(self._after_reply(messages, 1, {"tools": None, "add_generation_prompt": True})[0])
+
+    def _after_reply(self, messages: Messages, index: int, options: dict[str, Any]) -> tuple[str, str]:
+        """What closes the assistant's message `index`, and the text after that.
+
+        Templates rewrite old replies, dropping their reasoning for instance, so the place is found by a mark.
+        """
+        marked = [*messages[:index], {**messages[index], "content": REPLY}, *messages[index + 1 :]]
+        _, found, rest = self._render(marked, options).rpartition(REPLY)
+        for token in self._special_text.finditer(rest if found else ""):
+            if self._special[token[0]] in self.eos_ids or not messages[index].get("tool_calls"):
+                return rest[: token.end()], rest[token.end() :]
+        raise ValueError("This chat template does not end a reply with a special token. Start a new state, with since=0.")
+
+    def _render(self, messages: Messages, options: dict[str, Any]) -> str:
+        template = self._templates
+        if isinstance(template, list):
+            by_name = {entry["name"]: entry["template"] for entry in template}
+            template = by_name.get("tool_use" if options["tools"] else "default") or by_name.get("default")
+        if not template:
+            raise ValueError(f"{self._name} has no chat template. Give it a raw prompt, with --raw or encode().")
+        return render(template, {**self._named, "messages": messages, "documents": None, **options})
+
+    def _quote(self, value: Any) -> Any:
+        """Break up the special tokens in every string, so that they cannot forge a turn."""
+        if isinstance(value, str):
+            return self._special_text.sub(lambda token: token[0][0] + QUOTED + token[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
+        return [self._quote(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _encode_chat(self, text: str) -> list[int]:
+        if QUOTED not in text:  # in one piece, since a tokenizer may treat the start of a text specially
+            return self._encode(text, add_special_tokens=False)
+        ids: list[int] = []
+        for index, piece in enumerate(re.split(f"({self._special_text.pattern})", text)):
+            ids += self._encode(piece.replace(QUOTED, ""), add_special_tokens=False, encode_special_tokens=index % 2 == 0)
+        return ids
+
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        return self._core.encode(text, padding=None, truncation=None, **options).ids
+
+
+def load_tokenizer(name_or_folder: Name) -> Tokenizer:
+    """The tokenizer of a model on the Hugging Face hub, or in a folder."""
+    return Tokenizer(Source(name_or_folder))

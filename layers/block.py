@@ -1,0 +1,43 @@
+"""One mixer and one MLP on the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from scanfold.cache.batch import Batch
+from scanfold.layers.layer import Layer, Mixer
+from scanfold.layers.mlp import MLP
+from scanfold.layers.norm import Norm
+
+FeedForward = Callable[[Array, Batch], Array]
+
+
+def normed(norm: Norm | None, x: Array) -> Array:
+    return norm(x) if norm else x
+
+
+class Block(Layer):
+    """`x += mixer(x)`, then `x += mlp(x)`, each with an optional norm before and after."""
+
+    mixer_norm: Norm | None
+    mixer: Mixer
+    mlp_norm: Norm | None
+    mlp: FeedForward
+    post_mixer_norm: Norm | None = None
+    post_mlp_norm: Norm | None = None
+
+    @classmethod
+    def init(cls, key: Array, embed: int, mixer: Mixer, mlp: FeedForward | None = None) -> Block:
+        """A pre-norm block. The MLP is by default a gated one, four times as wide."""
+        return cls(Norm.init(key, embed), mixer, Norm.init(key, embed), mlp or MLP.init(key, embed, 4 * embed))
+
+    def __call__(self, x: Array, state: Any, batch: Batch) -> tuple[Array, Any]:
+        add = self.kernels.activate  # x + shift
+        y, state = self.mixer(normed(self.mixer_norm, x), state, batch.within("mixer"))
+        x = add(x, batch.tap("mixer", normed(self.post_mixer_norm, y)))
+        y = self.mlp(normed(self.mlp_norm, x), batch.within("mlp"))
+        x = add(x, batch.tap("mlp", normed(self.post_mlp_norm, y)))
+        return batch.tap("residual", x), state

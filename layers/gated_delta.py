@@ -1,0 +1,68 @@
+"""The gated delta rule, as a layer."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scanfold.cache.batch import Batch, Size, static
+from scanfold.cache.conv import Conv
+from scanfold.cache.delta import Delta
+from scanfold.layers.layer import Layer
+from scanfold.layers.linear import Linear
+from scanfold.layers.norm import Norm
+
+
+class GatedDelta(Layer):
+    """A short convolution, then a fixed-size memory for each head that is decayed, corrected and read."""
+
+    project: Linear  # parts qkv, z (the output's gate), b (the write strength) and a (the decay)
+    taps: Array  # [K, q | k | v]
+    log_rate: Array  # [heads]
+    decay_bias: Array  # [heads]
+    norm: Norm  # over each value head
+    out: Linear
+    key_size: int = static()
+
+    @classmethod
+    def init(
+        cls, key: Array, embed: int, heads: int, key_size: int, value_size: int | None = None, taps: int = 4
+    ) -> GatedDelta:
+        keys, value_size = jax.random.split(key, 3), value_size or key_size
+        parts = {"qkv": heads * (2 * key_size + value_size), "z": heads * value_size, "b": heads, "a": heads}
+        return cls(
+            Linear.init(keys[0], embed, parts),
+            jax.random.normal(keys[1], (taps, parts["qkv"]), jnp.float32) * taps**-0.5,
+            jnp.linspace(-5.0, -1.0, heads, dtype=jnp.float32),  # some heads remember for long, some do not
+            jnp.zeros(heads, jnp.float32),
+            Norm.init(key, value_size),
+            Linear.init(keys[2], heads * value_size, embed),
+            key_size,
+        )
+
+    def init_state(self, size: Size) -> Delta:
+        heads = len(self.log_rate)
+        memory = heads, self.key_size, len(self.norm.scale)
+        return Delta.init(size, memory, Conv.init(size, *self.taps.shape), len(self.decay_bias) // heads)
+
+    def __call__(self, x: Array, state: Delta, batch: Batch) -> tuple[Array, Delta]:
+        kernels, rows, parts = self.kernels, batch.rows, self.project.split(x)
+        qkv, history = kernels.convolve(parts["qkv"], self.taps, None, state.conv.inputs, rows, kind="silu")
+        g = batch.tap("log_decay", self._log_decay(parts["a"]))
+        beta = batch.tap("beta", kernels.activate(parts["b"], kind="sigmoid"))
+
+        memory = state.memory
+        if batch.accepted is not None:
+            drafts, draft_rows = state.logged(rows, batch.accepted)
+            _, memory = kernels.delta_rule(*drafts, memory, draft_rows, None)
+            state = state.logging((qkv, g, beta), rows)
+        y, memory = kernels.delta_rule(qkv, g, beta, memory, rows, batch.commit)
+
+        y = kernels.activate(parts["z"], None, self.norm(y.reshape(len(x), -1)), kind="silu")
+        return self.out(y), state.replace(memory=memory, conv=Conv(history))
+
+    def _log_decay(self, a: Array) -> Array:
+        heads = len(self.log_rate)
+        rate = jnp.repeat(-self.kernels.activate(self.log_rate, kind="exp"), len(self.decay_bias) // heads)
+        return self.kernels.activate(a, self.decay_bias, rate, kind="softplus").reshape(len(a), heads, -1)

@@ -1,0 +1,187 @@
+"""The native kernels in csrc/, through `jax.ffi`. Their twins in reference/ say what each computes.
+
+The C++ trusts shapes and dtypes, so they are checked here. It checks the values of indices itself.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scanfold.cache.batch import Rows
+from scanfold.layers.kernels import library
+from scanfold.layers.kernels.matrix import Matrix, to_panels
+from scanfold.layers.kernels.plain import Kernels
+from scanfold.layers.kernels.reference.attention import Reading
+from scanfold.layers.kernels.reference.draw import Options
+from scanfold.layers.kernels.reference.recurrent import delta_chunks
+from scanfold.layers.kernels.reference.rowwise import ACTIVATIONS
+from scanfold.layers.kernels.twin import twin_of
+
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"A native kernel was given {problem}.")
+
+
+def checked(x: Any, *shape: int | None, dtypes: tuple[Any, ...] = (jnp.float32,)) -> Any:
+    """`x`, which may be None, if it has this shape. A size of None stands for any."""
+    if x is not None:
+        fits = x.ndim == len(shape) and all(size in (None, actual) for size, actual in zip(shape, x.shape, strict=True))
+        require(fits and x.dtype in dtypes, f"{x.dtype}{list(x.shape)} in place of {np.dtype(dtypes[0])}{list(shape)}")
+    return x
+
+
+def ints(x: Any, *shape: int | None) -> Any:
+    return checked(None if x is None else x.astype(jnp.int32), *shape, dtypes=(jnp.int32,))
+
+
+def fields(rows: Rows) -> list[Array]:
+    return [ints(field, len(rows.count)) for field in (rows.offset, rows.count, rows.start, rows.slot)]
+
+
+def result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeKernels(Kernels):
+    """Kernels whose every sum has a fixed order, so that a token's bits do not depend on its company."""
+
+    name: ClassVar[str] = "native"
+    packs_weights: ClassVar[bool] = True
+    instruction_set: str
+
+    def __str__(self) -> str:
+        return f"native ({self.instruction_set})"
+
+    def _call(
+        self, kernel: str, operands: Sequence[Any], results: Sequence[Any], *settings: float, updates: int | None = None
+    ) -> Any:
+        """The results, and after them operand number `updates`, changed in place."""
+        aliases = {}
+        if updates is not None:
+            aliases = {sum(x is not None for x in operands[:updates]): len(results)}
+            results = [*results, result(*operands[updates].shape, dtype=operands[updates].dtype)]
+        call = jax.ffi.ffi_call(
+            library.target(self.instruction_set),
+            results,
+            input_output_aliases=aliases,
+            # Weights stay shared between lanes; what is changed in place needs a copy in each.
+            vmap_method="broadcast_all" if aliases else "expand_dims",
+        )
+        outputs = call(
+            *(x for x in operands if x is not None),
+            kernel=kernel,
+            given=np.int64(sum(1 << index for index, x in enumerate(operands) if x is not None)),
+            rank=np.int64(results[0].ndim),
+            settings=np.array([*settings, 0], np.float64),
+        )
+        return tuple(outputs)
+
+    @twin_of(Kernels.matmul)
+    def matmul(self, x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...]) -> tuple[Array, ...]:
+        outputs, inputs = weight.shape
+        require(sum(widths) == outputs and len(widths) < 16, f"parts {widths} of a matrix with {outputs} outputs")
+        panels = weight.values if weight.packed else to_panels(weight.values)
+        checked(panels, *jax.eval_shape(to_panels, result(*weight.shape, dtype=panels.dtype)).shape, dtypes=FLOATS)
+        operands = checked(x, None, inputs), panels, checked(bias, outputs)
+        return self._call("matmul", operands, [result(len(x), width) for width in widths])
+
+    @twin_of(Kernels.activate)
+    def activate(
+        self, x: Array, shift: Array | None = None, times: Array | None = None, *, kind: str = "identity"
+    ) -> Array:
+        operands = [y if y is None else checked(y, *x.shape[-max(y.ndim, 1) :]) for y in (x, shift, times)]
+        return self._call("activate", operands, [result(*x.shape)], list(ACTIVATIONS).index(kind))[0]
+
+    @twin_of(Kernels.norm)
+    def norm(self, x: Array, scale: Array, bias: Array | None, *, eps: float, centre: bool = False) -> Array:
+        operands = checked(x, *x.shape), checked(scale, x.shape[-1]), checked(bias, x.shape[-1])
+        return self._call("norm", operands, [result(*x.shape)], eps, centre)[0]
+
+    @twin_of(Kernels.rotation)
+    def rotation(self, positions: Array, frequencies: Array, *, factor: float) -> Array:
+        operands = ints(positions, None), checked(frequencies, None)
+        return self._call("rotation", operands, [result(len(positions), 2 * len(frequencies))], factor)[0]
+
+    @twin_of(Kernels.rotate)
+    def rotate(self, x: Array, table: Array) -> Array:
+        require(table.shape[-1] <= x.shape[-1] and table.shape[-1] % 2 == 0, "a rotation that does not fit its heads")
+        return self._call("rotate", (checked(x, None, None, None), checked(table, len(x), None)), [result(*x.shape)])[0]
+
+    @twin_of(Kernels.logsumexp)
+    def logsumexp(self, x: Array) -> Array:
+        return self._call("logsumexp", [checked(x, *x.shape)], [result(*x.shape[:-1])])[0]
+
+    @twin_of(Kernels.write)
+    def write(self, pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:
+        tokens, heads, _ = parts[0].shape
+        require(len(parts) < 8 and sum(x.shape[-1] for x in parts) * heads <= pool.shape[-1], "too narrow a pool")
+        operands = [checked(pool, None, None, None, dtypes=FLOATS), ints(entries, tokens)]
+        return self._call("write", operands + [checked(x, tokens, heads, None) for x in parts], [], updates=0)[0]
+
+    @twin_of(Kernels.attend)
+    def attend(
+        self, q: Array, keys: Array, values: Array, table: Array, rows: Rows, sinks: Array | None, *, reading: Reading
+    ) -> Array:
+        tokens, heads, key_size = q.shape
+        kv_heads, value_end = reading.kv_heads, reading.value_offset + reading.value_size
+        require(heads % kv_heads == 0 and reading.value_offset >= 0, f"{heads} query heads for {reading}")
+        require(kv_heads * key_size <= keys.shape[-1] and kv_heads * value_end <= values.shape[-1], "too narrow a pool")
+        require(keys.size > 0 and table.shape[-1] > 0, "an empty pool or table")
+        operands = (
+            checked(q, *q.shape),
+            checked(keys, None, None, None, dtypes=FLOATS),
+            checked(values, *keys.shape[:2], None, dtypes=(keys.dtype,)),
+            ints(table, len(rows.count), None),
+            *fields(rows),
+            checked(sinks, heads),
+        )
+        settings = kv_heads, reading.value_offset, reading.window, reading.scale, reading.causal
+        return self._call("attend", operands, [result(tokens, heads, reading.value_size)], *settings)[0]
+
+    @twin_of(Kernels.convolve)
+    def convolve(
+        self, x: Array, taps: Array, bias: Array | None, history: Array, rows: Rows, *, kind: str = "identity"
+    ) -> tuple[Array, Array]:
+        channels = x.shape[-1]
+        require(history.shape[1] >= max(len(taps) - 1, 1), "a history shorter than its taps")
+        operands = checked(x, None, None), checked(taps, None, channels), checked(bias, channels)
+        state = checked(history, None, None, channels), *fields(rows)
+        return self._call("convolve", operands + state, [result(*x.shape)], list(ACTIVATIONS).index(kind), updates=3)
+
+    # A scan's derivative would keep a memory for every token.
+    @twin_of(functools.partial(Kernels.delta_rule, form=delta_chunks))
+    def delta_rule(
+        self, qkv: Array, g: Array, beta: Array, memory: Array, rows: Rows, commit: Array | None, *, l2norm: bool = True
+    ) -> tuple[Array, Array]:
+        _, heads, key_size, value_size = memory.shape
+        key_heads, spare = divmod(qkv.shape[-1] - heads * value_size, 2 * key_size)
+        require(key_heads > 0 and not spare and heads % key_heads == 0, "a qkv that does not match its memory")
+        require(g.shape[-1] in (1, key_size), "a decay that is neither per head nor per channel")
+        tokens = checked(qkv, None, None), checked(g, len(qkv), heads, None), checked(beta, len(qkv), heads)
+        state = checked(memory, *memory.shape), *fields(rows), ints(commit, len(rows.count))
+        return self._call("delta_rule", tokens + state, [result(len(qkv), heads, value_size)], l2norm, updates=3)
+
+    @twin_of(Kernels.draw)
+    def draw(self, logits: Array, history: Array, lengths: Array, streams: Array, options: Options) -> Array:
+        rows = len(logits)
+        *scalars, bias_ids, bias_values = options
+        operands = (
+            checked(logits, rows, None),
+            ints(history, rows, None),
+            ints(lengths, rows),
+            checked(streams, rows, 2, dtypes=(jnp.uint32,)),
+            *(checked(option, rows) for option in scalars),
+            ints(bias_ids, rows, None),
+            checked(bias_values, *bias_ids.shape),
+        )
+        return self._call("draw", operands, [result(rows, dtype=jnp.int32)])[0]

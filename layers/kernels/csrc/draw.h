@@ -1,0 +1,105 @@
+// Drawing one token a row. The noise is that of `jax.random.bits`, made only where it could decide the draw.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+namespace scanfold {
+
+// Threefry-2x32 with 20 rounds, on the counters (0, counter).
+INLINE std::pair<Bits, Bits> threefry(uint32_t key0, uint32_t key1, Bits counter) {
+  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+  uint32_t keys[3] = {key0, key1, key0 ^ key1 ^ 0x1bd11bda};
+  Bits a = Bits{} + key0, b = counter + key1;
+  UNROLL for (uint32_t group = 0; group < 5; ++group) {
+    UNROLL for (int bits : kRotations[group % 2]) a += b, b = (b << bits | b >> (32 - bits)) ^ a;
+    a += keys[(group + 1) % 3], b += keys[(group + 2) % 3] + group + 1;
+  }
+  return {a, b};
+}
+
+// The least gap below the best logit whose tokens weigh `target` or more. Gaps order like their bits.
+template <class Weight>
+float least_gap(const float* gaps, Int size, float target, const Weight& weight) {
+  int32_t low = 0, high = 0x7f800000;
+  while (low < high) {
+    int32_t middle = low + (high - low) / 2;
+    float total = sum_over(size, [&](Int i, Int count) {
+      return select(Ints(load(gaps + i, count)) <= middle, weight(i, count), Vec{});
+    });
+    if (total >= target) high = middle;
+    else low = middle + 1;
+  }
+  return Vec(Ints{} + low)[0];
+}
+
+inline void draw(const Call& call) {
+  const Array &logits = call.in[0], &history = call.in[1], &lengths = call.in[2], &streams = call.in[3];
+  const Array *options = call.in + 4, &bias_ids = call.in[11], &bias_values = call.in[12];
+  Int vocab = logits[1], padded = round_up(vocab, kLanes);
+
+  parallel(logits[0], logits.size(), [&](Int row) {
+    auto option = [&](int index) { return options[index].floats()[row]; };
+    float temperature = option(0), top_k = option(1), top_p = option(2), min_p = option(3);
+    float repetition = option(4), frequency = option(5), presence = option(6);
+    Int length = std::clamp<Int>(lengths.ints()[row], 0, history[1]);
+    static thread_local Scratch scratch;
+    float *scores = scratch.reserve(2 * padded), *weights = scores + padded;
+    copy(logits.floats() + row * vocab, scores, vocab);
+
+    if (repetition != 1 || frequency != 0 || presence != 0) {
+      float* counts = weights;
+      auto each_seen = [&](const auto& body) {
+        for (Int position = 0; position < length; ++position) {
+          if (Int id = history.ints()[row * history[1] + position]; id >= 0 && id < vocab) body(scores[id], counts[id]);
+        }
+      };
+      each_seen([](float&, float& count) { count = 0; });
+      each_seen([](float&, float& count) { ++count; });
+      each_seen([&](float& score, float& count) {
+        if (count) score = (score > 0 ? score / repetition : score * repetition) - frequency * count - presence;
+        count = 0;
+      });
+    }
+    for (Int entry = row * bias_ids[1]; entry < (row + 1) * bias_ids[1]; ++entry) {
+      if (Int id = bias_ids.ints()[entry]; id >= 0 && id < vocab) scores[id] += bias_values.floats()[entry];
+    }
+
+    float top = largest(scores, vocab);
+    int32_t& token = call.out[0].ints()[row];
+    token = (std::find(scores, scores + vocab, top) - scores) % vocab;
+    if (!(temperature > 0) || top_k == 1) return;
+
+    float *gaps = scores, cutoff = INFINITY;
+    each_vector(vocab, [&](Int i, auto) { store(gaps + i, top - load(scores + i)); });
+    if (top_k > 0 && top_k < vocab) cutoff = least_gap(gaps, vocab, top_k, [](Int, Int) { return splat(1); });
+    if (top_p < 1) {
+      float total = sum_over(vocab, [&](Int i, Int) {
+        Vec weight = select(load(gaps + i) <= cutoff, exp(-load(gaps + i) / temperature), Vec{});
+        return store(weights + i, weight), weight;
+      });
+      cutoff = std::min(cutoff, least_gap(gaps, vocab, top_p * total, [&](Int i, Int) { return load(weights + i); }));
+    }
+    if (min_p > 0) cutoff = std::min(cutoff, -std::log(min_p) * temperature);
+
+    const uint32_t* stream = streams.as<uint32_t>() + 2 * row;
+    auto key = threefry(stream[0], stream[1], Bits{} + uint32_t(length));
+    float best = -INFINITY;
+    each_vector(vocab, [&](Int i, auto count) {
+      Vec gap = load(gaps + i);
+      Ints kept = (gap <= cutoff) & (lane_ids() < int(count));
+      if (!any(kept)) return;
+      auto words = threefry(key.first[0], key.second[0], Bits(lane_ids() + int(i)));
+      Vec uniform = Vec((words.first ^ words.second) >> 9 | 0x3f800000) - (1 - 0x1p-24f), score = -gap / temperature;
+      // To win it needs -log(u) < e^(score - best), and -log(u) >= 1 - u: most tokens need no logarithm.
+      Ints hopeful = kept & (1.f - uniform < 1.01f * exp(score - best));
+      if (!any(hopeful)) return;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        float value = hopeful[lane] ? score[lane] - std::log(-std::log(uniform[lane])) : -INFINITY;
+        if (value > best) best = value, token = i + lane;
+      }
+    });
+  });
+}
+
+}  // namespace scanfold

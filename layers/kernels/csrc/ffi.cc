@@ -1,0 +1,101 @@
+// The one XLA entry point. It unpacks the buffers, and runs the named kernel once for each vmap lane.
+#include <algorithm>
+#include <exception>
+
+#include "pool.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace scanfold {
+namespace {
+
+Type type_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::DataType::F32: return Type::kFloat32;
+    case ffi::DataType::BF16: return Type::kBfloat16;
+    case ffi::DataType::F16: return Type::kFloat16;
+    case ffi::DataType::F8E4M3FN: return Type::kFloat8;
+    default: return Type::kOther;
+  }
+}
+
+// One lane of a buffer. vmap's axes come first, with a size of 1 where all lanes share the buffer.
+Array lane_of(const ffi::AnyBuffer& buffer, const Int* lanes, int lane_axes, Int lane) {
+  auto shape = buffer.dimensions();
+  Array array{static_cast<char*>(buffer.untyped_data()), type_of(buffer.element_type()), int(shape.size()) - lane_axes};
+  std::copy_n(shape.begin() + lane_axes, std::min(array.rank, Array::kMaxRank), array.shape);
+  Int stride = array.size() * ffi::ByteWidth(buffer.element_type());
+  for (int axis = lane_axes - 1; axis >= 0; lane /= lanes[axis--]) {
+    array.data += lane % lanes[axis] % shape[axis] * stride;
+    stride *= shape[axis];
+  }
+  return array;
+}
+
+// `given` has a bit for each operand that was not left out; `rank` is that of the first result, outside any vmap.
+ffi::Error dispatch(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name, Int given, Int rank,
+                    ffi::Span<const double> settings) try {
+  const Kernel* kernel = find_kernel(name);
+  if (!kernel) return ffi::Error::InvalidArgument("The native kernels are out of date. Reinstall scanfold.");
+  auto operand = [&](size_t index) { return *operands.get<ffi::AnyBuffer>(index); };
+  auto result = [&](size_t index) { return **results.get<ffi::AnyBuffer>(index); };
+  auto shape = result(0).dimensions();
+  int lane_axes = shape.size() - rank;
+  auto lanes_in = [&](const ffi::AnyBuffer& buffer) {
+    Int lanes = 1;
+    for (int axis = 0; axis < lane_axes; ++axis) lanes *= buffer.dimensions()[axis];
+    return lanes;
+  };
+
+  Int lanes = lanes_in(result(0));
+  bool as_rows = kernel->rowwise && lanes > 1;
+  for (size_t index = 1; as_rows && index < operands.size(); ++index) as_rows = lanes_in(operand(index)) == 1;
+
+  FlushDenormals flush;
+  Call call;
+  call.settings = settings.begin();
+  for (Int lane = 0; lane < (as_rows ? 1 : lanes); ++lane) {
+    for (int index = 0, next = 0; given >> index; ++index) {
+      if (given >> index & 1) call.in[index] = lane_of(operand(next++), shape.begin(), lane_axes, lane);
+    }
+    for (size_t index = 0; index < results.size(); ++index) {
+      call.out[index] = lane_of(result(index), shape.begin(), lane_axes, lane);
+      if (as_rows) call.out[index].shape[0] *= lanes;
+    }
+    if (as_rows) call.in[0].shape[0] *= lanes;
+    kernel->run(call);
+  }
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error::Internal(error.what());
+}
+
+}  // namespace
+}  // namespace scanfold
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(scanfold_call, scanfold::dispatch,
+                              ffi::Ffi::Bind()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<int64_t>("given")
+                                  .Attr<int64_t>("rank")
+                                  .Attr<ffi::Span<const double>>("settings"));
+
+extern "C" void scanfold_set_threads(int threads) { scanfold::set_threads(threads); }
+
+// The instruction sets beyond the baseline that this CPU runs, best first.
+extern "C" const char* scanfold_instruction_sets() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return "avx512 avx2";
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
+#endif
+  return "";
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,22 @@
+// Every kernel, by name. This file is compiled once per instruction set.
+#include "attention.h"
+#include "draw.h"
+#include "matmul.h"
+#include "recurrent.h"
+#include "rowwise.h"
+
+namespace scanfold {
+
+const Kernel* find_kernel(std::string_view name) {
+  static const Kernel kernels[] = {
+      {"matmul", matmul, true}, {"activate", activate}, {"norm", norm},     {"rotate", rotate},
+      {"write", write},         {"attend", attend},     {"convolve", convolve}, {"delta_rule", delta_rule},
+      {"rotation", rotation},   {"logsumexp", logsumexp}, {"draw", draw},
+  };
+  for (const Kernel& kernel : kernels) {
+    if (kernel.name == name) return &kernel;
+  }
+  return nullptr;
+}
+
+}  // namespace scanfold

@@ -1,0 +1,137 @@
+// The layers that carry a state from token to token: the causal convolution and the gated delta rule.
+#pragma once
+
+#include "rowwise.h"
+#include "tile.h"
+
+namespace scanfold {
+
+inline void convolve(const Call& call) {
+  const Array &x = call.in[0], &taps = call.in[1], &bias = call.in[2], *rows = call.in + 4, &history = call.out[1];
+  auto activation = Activation(int(call.settings[0]));
+  constexpr Int kStrip = 512;
+  Int channels = x[1], reach = taps[0] - 1, capacity = history[1], strips = ceil_div(channels, kStrip);
+  std::memset(call.out[0].data, 0, x.size() * sizeof(float));
+
+  parallel(rows[0][0] * strips, x.size() * taps[0], [&](Int task) {
+    Row row = Row::at(rows, task / strips, x[0], history[0]);
+    Int first = task % strips * kStrip, width = std::min(kStrip, channels - first);
+    auto input = [&](Int token) { return x.floats() + (row.offset + token) * channels + first; };
+    auto kept = [&](Int token) {
+      return history.floats() + (row.slot * capacity + (row.start + token) % capacity) * channels + first;
+    };
+    for (Int token = 0; token < row.count; ++token) {
+      float* out = call.out[0].floats() + (row.offset + token) * channels + first;
+      if (bias) copy(bias.floats() + first, out, width);
+      for (Int source = std::max(token - reach, -row.start); source <= token; ++source) {
+        const float* values = source < 0 ? kept(source) : input(source);
+        const float* tap = taps.floats() + (source - token + reach) * channels + first;
+        each_vector(width, [&](Int i, auto count) {
+          store(out + i, fma(load(tap + i, count), load(values + i, count), load(out + i, count)), count);
+        });
+      }
+      each_vector(width, [&](Int i, auto count) { store(out + i, apply(activation, load(out + i, count)), count); });
+    }
+    for (Int token = std::max<Int>(row.count - capacity, 0); token < row.count; ++token) {
+      copy(input(token), kept(token), width);
+    }
+  });
+}
+
+// The columns of a delta memory never mix, so it is advanced a strip at a time, each staying in the L1 cache.
+constexpr int kDeltaVectors = 4, kDeltaStrip = kDeltaVectors * kLanes;
+
+struct DeltaToken {
+  float *query, *key, *decay, *decayed_key;  // [key size] each
+  float* value;                              // and then the output
+  float beta;
+};
+
+inline void delta_step(float* strip, Int key_size, const DeltaToken& token, Int column) {
+  Vec recalled[kDeltaVectors] = {}, update[kDeltaVectors], out[kDeltaVectors] = {};
+  for (Int i = 0; i < key_size; ++i) {
+    Vec key = splat(token.decayed_key[i]);
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
+      recalled[v] = fma(key, load(strip + i * kDeltaStrip + v * kLanes), recalled[v]);
+    }
+  }
+  float* value = token.value + column;
+  UNROLL for (int v = 0; v < kDeltaVectors; ++v) update[v] = token.beta * (load(value + v * kLanes) - recalled[v]);
+  for (Int i = 0; i < key_size; ++i) {
+    Vec key = splat(token.key[i]), decay = splat(token.decay[i]), query = splat(token.query[i]);
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
+      float* cell = strip + i * kDeltaStrip + v * kLanes;
+      Vec memory = fma(key, update[v], decay * load(cell));
+      store(cell, memory);
+      out[v] = fma(query, memory, out[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < kDeltaVectors; ++v) store(value + v * kLanes, out[v]);
+}
+
+inline void delta_rule(const Call& call) {
+  const Array &qkv = call.in[0], &g = call.in[1], &beta = call.in[2], *rows = call.in + 4, &commit = call.in[8];
+  const Array &out = call.out[0], &memories = call.out[1];
+  bool l2norm = call.settings[0];
+  Int heads = memories[1], key_size = memories[2], value_size = memories[3];
+  Int key_heads = (qkv[1] - heads * value_size) / (2 * key_size);
+  Int keys = round_up(key_size, kLanes), columns = round_up(value_size, kDeltaStrip);
+  std::memset(out.data, 0, out.size() * sizeof(float));
+
+  auto prepare = [&](DeltaToken& token, Int index, Int head) {
+    const float* query = qkv.floats() + index * qkv[1] + head / (heads / key_heads) * key_size;
+    const float *key = query + key_heads * key_size, *log_decay = g.floats() + (index * heads + head) * g[2];
+    auto unit = [&](const float* x) { return l2norm ? 1 / std::sqrt(sum_of_squares(x, key_size) + 1e-6f) : 1.f; };
+    float query_scale = unit(query) / std::sqrt(float(key_size)), key_scale = unit(key);
+    Vec head_decay = exp(splat(log_decay[0]));
+    each_vector(key_size, [&](Int i, auto count) {
+      Vec k = load(key + i, count) * key_scale, decay = g[2] == 1 ? head_decay : exp(load(log_decay + i, count));
+      store(token.query + i, load(query + i, count) * query_scale);
+      store(token.key + i, k), store(token.decay + i, decay), store(token.decayed_key + i, k * decay);
+    });
+    copy(qkv.floats() + index * qkv[1] + 2 * key_heads * key_size + head * value_size, token.value, value_size);
+    token.beta = beta.floats()[index * heads + head];
+  };
+
+  parallel(rows[0][0] * heads, qkv[0] * heads * key_size * value_size, [&](Int task) {
+    Int index = task / heads, head = task % heads;
+    Row row = Row::at(rows, index, qkv[0], memories[0]);
+    if (!row.count) return;
+    Int committed = commit ? std::clamp<Int>(commit.ints()[index], 0, row.count) : row.count;
+
+    constexpr Int kRun = 16;
+    static thread_local Scratch scratch;
+    Int token_size = 4 * keys + columns;
+    float* strips = scratch.reserve(key_size * columns + kRun * token_size);
+    DeltaToken tokens[kRun];
+    for (Int t = 0; t < kRun; ++t) {
+      float* at = strips + key_size * columns + t * token_size;
+      tokens[t] = {at, at + keys, at + 2 * keys, at + 3 * keys, at + 4 * keys, 0};
+    }
+    float* memory = memories.floats() + (row.slot * heads + head) * key_size * value_size;
+    auto each_cell = [&](const auto& body) {
+      for (Int i = 0; i < key_size; ++i) {
+        each_vector(value_size, [&](Int c, auto count) {
+          float* cell = strips + (c / kDeltaStrip * key_size + i) * kDeltaStrip + c % kDeltaStrip;
+          body(memory + i * value_size + c, cell, count);
+        });
+      }
+    };
+
+    each_cell([&](float* stored, float* cell, Int count) { store(cell, row.start ? load(stored, count) : Vec{}); });
+    for (Int done = 0; done < row.count;) {
+      Int run = std::min(kRun, (done < committed ? committed : row.count) - done);
+      for (Int t = 0; t < run; ++t) prepare(tokens[t], row.offset + done + t, head);
+      for (Int column = 0; column < columns; column += kDeltaStrip) {
+        for (Int t = 0; t < run; ++t) delta_step(strips + column * key_size, key_size, tokens[t], column);
+      }
+      for (Int t = 0; t < run; ++t) {
+        copy(tokens[t].value, out.floats() + ((row.offset + done + t) * heads + head) * value_size, value_size);
+      }
+      done += run;
+      if (done == committed) each_cell([&](float* stored, float* cell, Int count) { store(stored, load(cell), count); });
+    }
+  });
+}
+
+}  // namespace scanfold

@@ -1,0 +1,49 @@
+"""The set of kernels that a layer calls. Other back ends override what they do better."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+from jax import Array
+
+from scanfold.cache import paged
+from scanfold.cache.batch import Rows
+from scanfold.layers.kernels.reference import attention, draw, matmul, recurrent, rowwise
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """Plain JAX, in float32 throughout. Arrays are positional arguments and settings are keywords."""
+
+    name: ClassVar[str] = "reference"
+    packs_weights: ClassVar[bool] = False
+
+    matmul = staticmethod(matmul.matmul)
+    activate = staticmethod(rowwise.activate)
+    norm = staticmethod(rowwise.norm)
+    rotation = staticmethod(rowwise.rotation)
+    rotate = staticmethod(rowwise.rotate)
+    logsumexp = staticmethod(rowwise.logsumexp)
+    # These are long enough to be worth tracing once for all layers.
+    write = staticmethod(jax.jit(paged.write))
+    attend = staticmethod(jax.jit(attention.attend, static_argnames=("reading", "narrow")))
+    convolve = staticmethod(jax.jit(recurrent.convolve, static_argnames="kind"))
+    delta_rule = staticmethod(jax.jit(recurrent.delta_rule, static_argnames=("l2norm", "form")))
+    draw = staticmethod(draw.draw)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class AcceleratorKernels(Kernels):
+    """Plain JAX as matrix units like it: products in the weights' dtype, and the delta rule in chunks."""
+
+    matmul = staticmethod(functools.partial(Kernels.matmul, narrow=True))
+    attend = staticmethod(functools.partial(Kernels.attend, narrow=True))
+
+    def delta_rule(  # type: ignore[override]
+        self, qkv: Array, g: Array, beta: Array, memory: Array, rows: Rows, commit: Array | None, **settings: Any
+    ) -> tuple[Array, Array]:
+        form = recurrent.delta_chunks if rows.width > 8 else recurrent.delta_scan
+        return Kernels.delta_rule(qkv, g, beta, memory, rows, commit, form=form, **settings)

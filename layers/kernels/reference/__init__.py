@@ -1,0 +1,1 @@
+"""Every kernel in plain JAX: its definition, its fallback and its derivative."""

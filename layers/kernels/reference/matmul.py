@@ -1,0 +1,30 @@
+"""Products with weights."""
+
+import itertools
+
+import jax.numpy as jnp
+from jax import Array
+
+from scanfold.layers.kernels.matrix import Matrix
+
+
+def product(subscripts: str, a: Array, b: Array, narrow: bool = False) -> Array:
+    """An einsum that sums in float32. With `narrow`, `a` is first rounded to the dtype of `b`."""
+    dtype = b.dtype if narrow else jnp.float32
+    # By default float32 means TF32 on a GPU and bfloat16 on a TPU.
+    precision = "highest" if dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def split_columns(y: Array, widths: tuple[int, ...]) -> tuple[Array, ...]:
+    return tuple(jnp.split(y, list(itertools.accumulate(widths[:-1])), axis=-1))
+
+
+def matmul(
+    x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...], narrow: bool = False
+) -> tuple[Array, ...]:
+    """`x [tokens, in]` times the transposed weight, plus `bias [out]`, cut into results of the given widths."""
+    y = product("ti,oi->to", x, weight.dense(), narrow)
+    return split_columns(y if bias is None else y + bias, widths)

@@ -1,0 +1,49 @@
+"""Kernels that treat each token alone. All take and give float32."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# In the order of `Activation` in csrc/rowwise.h.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+    "gelu": jax.nn.gelu,  # the tanh approximation
+    "softplus": jax.nn.softplus,
+    "exp": jnp.exp,
+    "tanh": jnp.tanh,
+}
+
+
+def activate(x: Array, shift: Array | None = None, times: Array | None = None, *, kind: str = "identity") -> Array:
+    """`kind(x + shift) * times`. The shapes of `shift` and `times` are endings of the shape of `x`."""
+    y = ACTIVATIONS[kind](x if shift is None else x + shift)
+    return y if times is None else y * times
+
+
+def norm(x: Array, scale: Array, bias: Array | None, *, eps: float, centre: bool = False) -> Array:
+    """RMS norm over the last axis, or layer norm with `centre`."""
+    if centre:
+        x = x - x.mean(axis=-1, keepdims=True)
+    y = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+    return y if bias is None else y + bias
+
+
+def rotation(positions: Array, frequencies: Array, *, factor: float) -> Array:
+    """`[tokens, 2 * len(frequencies)]`: the cosines and then the sines, times `factor`."""
+    angles = positions.astype(jnp.float32)[:, None] * frequencies
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * factor
+
+
+def rotate(x: Array, table: Array) -> Array:
+    """Turn the first channels of `x [tokens, heads, size]` by a `rotation`, pairing one half with the other."""
+    cos, sin = jnp.split(table[:, None], 2, axis=-1)
+    a, b, rest = jnp.split(x, [cos.shape[-1], table.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+
+def logsumexp(x: Array) -> Array:
+    return jax.nn.logsumexp(x, axis=-1)

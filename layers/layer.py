@@ -1,0 +1,29 @@
+"""What all layers have in common."""
+
+from typing import Any, Protocol
+
+from flax import struct
+from jax import Array
+
+from scanfold.cache.batch import Batch, Size, static
+from scanfold.layers.kernels import Kernels
+
+
+class Layer(struct.PyTreeNode):
+    """A value: its arrays are leaves and its settings are static. `prepare` chooses its kernels."""
+
+    kernels: Kernels = static(default=Kernels(), kw_only=True)
+
+
+class Mixer(Protocol):
+    """A layer that lets a token see those before it.
+
+    Its state is any pytree. `Paged` nodes in it follow the batch's page table; every other leaf has a leading axis of
+    slots. A row that starts at position 0 must ignore what its slot holds, and one with no tokens must leave it alone.
+    """
+
+    def init_state(self, size: Size) -> Any: ...
+
+    def __call__(self, x: Array, state: Any, batch: Batch) -> tuple[Array, Any]:
+        """Mix packed `x [tokens, embed]`, and return the same shape and the new state."""
+        ...

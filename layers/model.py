@@ -1,0 +1,62 @@
+"""A stack of blocks between an embedding and a head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scanfold.cache.batch import Batch, static
+from scanfold.layers.block import Block
+from scanfold.layers.layer import Layer
+from scanfold.layers.linear import Linear
+from scanfold.layers.norm import Norm
+
+
+class Model(Layer):
+    """A language model. Its leaves are its parameters."""
+
+    embedding: Linear  # [vocab, embed]
+    blocks: tuple[Block, ...]
+    norm: Norm
+    head: Linear | None = None  # None when the embedding serves as the head
+    dtype: str = static(default="float32")  # of the matrices and of cached keys and values
+    eos_ids: tuple[int, ...] = static(default=())
+    context: int | None = static(default=None)  # the length that it was trained for
+
+    @classmethod
+    def init(cls, key: Array, vocab_size: int, embed: int, blocks: Sequence[Block], tied: bool = True) -> Model:
+        first, second = jax.random.split(key)
+        head = None if tied else Linear.init(second, embed, vocab_size)
+        return cls(Linear.init(first, embed, vocab_size), tuple(blocks), Norm.init(key, embed), head)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.outputs
+
+    @property
+    def embed_size(self) -> int:
+        return self.embedding.inputs
+
+    def embed(self, tokens: Array) -> Array:
+        """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
+        tokens = jnp.asarray(tokens)
+        return self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1)
+
+    def __call__(self, x: Array, states: tuple[Any, ...], batch: Batch) -> tuple[Array, tuple[Any, ...]]:
+        """The final hidden vectors of packed embeddings `x [tokens, embed]`, and each block's new state."""
+        x, new_states = batch.tap("embedding", x), []
+        for index, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
+            x, state = block(x, state, batch.within(f"blocks.{index}"))
+            new_states.append(state)
+        return batch.tap("hidden", self.norm(x)), tuple(new_states)
+
+    def logits(self, hidden: Array) -> Array:
+        return (self.head or self.embedding)(hidden)
+
+    def logprobs(self, logits: Array, tokens: Array) -> Array:
+        """The log-probability of `tokens [...]` under `logits [..., vocab]`."""
+        return jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0] - self.kernels.logsumexp(logits)

@@ -1,0 +1,26 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from scanfold.cache.batch import static
+from scanfold.layers.layer import Layer
+
+
+class Norm(Layer):
+    """RMS norm, or layer norm with `centre`, over each run of `len(scale)` channels: a whole vector, or each head."""
+
+    scale: Array  # [size]
+    eps: float = static()
+    bias: Array | None = None  # [size]
+    centre: bool = static(default=False)
+
+    @classmethod
+    def init(cls, key: Array, size: int, eps: float = 1e-6) -> Norm:
+        return cls(jnp.ones(size, jnp.float32), eps)
+
+    def __call__(self, x: Array) -> Array:
+        runs = x.reshape(-1, len(self.scale))
+        return self.kernels.norm(runs, self.scale, self.bias, eps=self.eps, centre=self.centre).reshape(x.shape)

@@ -1,0 +1,52 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+from jax import Array
+
+from scanfold.cache.batch import Batch
+from scanfold.layers.kernels import Kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """A half-split rotation of a head's first `2 * len(frequencies)` channels. It is a setting, not a weight."""
+
+    frequencies: tuple[float, ...]
+    factor: float = 1.0  # on both cos and sin
+
+    @classmethod
+    def of(cls, size: int, theta: float = 1e4) -> Rope:
+        """Rotates `size` channels."""
+        if size <= 0 or size % 2:
+            raise ValueError(f"RoPE turns pairs of channels, so its size must be positive and even, not {size}.")
+        return cls(tuple(theta ** (-i / size) for i in range(0, size, 2)))
+
+    def slowed(self, by: float, share: np.ndarray | float = 1.0) -> Rope:
+        """Each frequency moved its `share` of the way to `frequency / by`."""
+        share = np.clip(share, 0, 1)
+        return Rope(tuple((np.array(self.frequencies) * (1 - share + share / by)).tolist()), self.factor)
+
+    def llama3(self, by: float, context: int, low: float, high: float) -> Rope:
+        turns = context * np.array(self.frequencies) / (2 * math.pi)
+        return self.slowed(by, 1 - (turns - low) / (high - low))
+
+    def yarn(self, by: float, context: int, theta: float, fast: float, slow: float, truncate: bool) -> Rope:
+        size = 2 * len(self.frequencies)
+        low, high = (size * math.log(context / (2 * math.pi * turns)) / (2 * math.log(theta)) for turns in (fast, slow))
+        if truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, size - 1)
+        return self.slowed(by, (np.arange(size // 2) - low) / (high - low or 0.001))
+
+    def table(self, positions: Array, kernels: Kernels) -> Array:
+        """`[tokens, size]`: the cosines and then the sines, in float32 whatever the model's dtype."""
+        return kernels.rotation(positions, np.array(self.frequencies, np.float32), factor=self.factor)
+
+    def __call__(self, x: Array, batch: Batch, kernels: Kernels) -> Array:
+        """Rotate packed `x [tokens, heads, size or more]`."""
+        return kernels.rotate(x, batch.once(self, lambda: self.table(batch.positions, kernels)))

@@ -1,0 +1,47 @@
+"""Tensors that are still on disk."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A tensor that is read a slice of its first axis at a time, so that a model is never in memory twice."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]  # rows [begin, end)
+
+    def whole(self) -> np.ndarray:
+        return self.read(0, self.shape[0])
+
+    def __getitem__(self, rows: np.ndarray) -> Stored:
+        return Stored((len(rows), *self.shape[1:]), self.dtype, lambda begin, end: self.whole()[rows[begin:end]])
+
+    def map(self, rearrange: Callable[[np.ndarray], np.ndarray]) -> Stored:
+        """Reshaped, sliced or transposed, once it is read."""
+        # Elements of no bytes give the shape for free, even where `rearrange` copies.
+        shape = rearrange(np.empty(self.shape, np.dtype([]))).shape
+        return Stored(shape, self.dtype, lambda begin, end: rearrange(self.whole())[begin:end])
+
+
+def concatenate(tensors: Sequence[Any]) -> Any:
+    """Join arrays, or stored tensors without reading them, along the first axis."""
+    if not isinstance(tensors[0], Stored):
+        return (np if isinstance(tensors[0], np.ndarray) else jnp).concatenate(tensors)
+    edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
+    dtype = tensors[0].dtype if len({tensor.dtype for tensor in tensors}) == 1 else np.dtype(np.float32)
+
+    def read(begin: int, end: int) -> np.ndarray:
+        spans = zip(tensors, itertools.pairwise(edges), strict=True)
+        pieces = [t.read(max(begin, lo) - lo, min(end, hi) - lo) for t, (lo, hi) in spans if begin < hi and lo < end]
+        return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces])
+
+    return Stored((edges[-1], *tensors[0].shape[1:]), dtype, read)
