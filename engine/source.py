@@ -29,11 +29,7 @@ class Source:
             return self._fetch(file)
         except errors.GatedRepoError:
             raise PermissionError(f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-        except errors.RemoteEntryNotFoundError:
-            return None
         except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
-            if self._revision and hub.constants.HF_HUB_OFFLINE:
-                return None
             if self._revision:
                 raise ConnectionError(f"Could not download {file} of {self.name}. Check your connection.") from None
             raise FileNotFoundError(
@@ -42,13 +38,23 @@ class Source:
             ) from None
 
     def _fetch(self, file: str) -> Path | None:
-        # The cache also remembers which files do not exist, so a model that has loaded once needs no network.
-        cached = hub.try_to_load_from_cache(self.name, file, revision=self._revision)
-        if cached is not None and not isinstance(cached, str):
+        """The hub's cache keeps the list of a model's files too, so one that has loaded once needs no network."""
+        path = hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        if path is None and self._is_listed(file):
+            path = hub.hf_hub_download(self.name, file, revision=self._revision)
+        if not isinstance(path, str):
             return None
-        path = Path(cached or hub.hf_hub_download(self.name, file, revision=self._revision))
-        self._revision = self._revision or path.parent.name  # every file from one commit
-        return path
+        self._revision = Path(path).parent.name  # every file from one commit
+        return Path(path)
+
+    def _is_listed(self, file: str) -> bool:
+        for _ in range(2):
+            try:
+                return any(entry.path == file for entry in hub.get_cached_repo_tree(self.name, revision=self._revision))
+            except errors.CachedRepoTreeNotFoundError:
+                with hub.utils.disable_progress_bars():
+                    hub.snapshot_download(self.name, revision=self._revision, allow_patterns="config.json")
+        return False  # offline, with files that another program cached: those are all there is
 
     def require(self, file: str) -> Path:
         if path := self.find(file):

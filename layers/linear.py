@@ -78,7 +78,7 @@ class Linear(Layer):
 
     def lookup(self, ids: Array) -> Array:
         """The weight's rows, as an embedding table."""
-        return self.weight.rows(ids)
+        return self.kernels.lookup(ids, self.weight)
 
     def _project(self, x: Array, widths: tuple[int, ...]) -> tuple[Array, ...]:
         flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)

@@ -51,6 +51,11 @@ def result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def panels(weight: Matrix) -> Array:
+    values = weight.values if weight.packed else to_panels(weight.values)
+    return checked(values, *jax.eval_shape(to_panels, result(*weight.shape, dtype=values.dtype)).shape, dtypes=FLOATS)
+
+
 @dataclasses.dataclass(frozen=True)
 class NativeKernels(Kernels):
     """Kernels whose every sum has a fixed order, so that a token's bits do not depend on its company."""
@@ -90,10 +95,12 @@ class NativeKernels(Kernels):
     def matmul(self, x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...]) -> tuple[Array, ...]:
         outputs, inputs = weight.shape
         require(sum(widths) == outputs and len(widths) < 16, f"parts {widths} of a matrix with {outputs} outputs")
-        panels = weight.values if weight.packed else to_panels(weight.values)
-        checked(panels, *jax.eval_shape(to_panels, result(*weight.shape, dtype=panels.dtype)).shape, dtypes=FLOATS)
-        operands = checked(x, None, inputs), panels, checked(bias, outputs)
+        operands = checked(x, None, inputs), panels(weight), checked(bias, outputs)
         return self._call("matmul", operands, [result(len(x), width) for width in widths])
+
+    @twin_of(Kernels.lookup)
+    def lookup(self, ids: Array, weight: Matrix) -> Array:
+        return self._call("lookup", (ints(ids, None), panels(weight)), [result(len(ids), weight.shape[1])])[0]
 
     @twin_of(Kernels.activate)
     def activate(

@@ -39,9 +39,3 @@ class Matrix(struct.PyTreeNode):
     def dense(self) -> Array:
         """`[out, in]`, in the weights' dtype."""
         return from_panels(self.values, *self.shape) if self.packed else jnp.asarray(self.values)
-
-    def rows(self, ids: Array) -> Array:
-        """`[len(ids), in]` in float32, without unpacking the rest."""
-        if not self.packed:
-            return jnp.asarray(self.values)[ids].astype(jnp.float32)
-        return self.values[ids // PANEL, :, ids % PANEL].reshape(len(ids), -1)[:, : self.shape[1]].astype(jnp.float32)

@@ -9,7 +9,7 @@ from jax import Array
 
 from scanfold.cache import paged
 from scanfold.cache.batch import Rows
-from scanfold.layers.kernels.reference import attention, draw, matmul, recurrent, rowwise
+from scanfold.layers.kernels.reference import attention, draw, linear, recurrent, rowwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Kernels:
     name: ClassVar[str] = "reference"
     packs_weights: ClassVar[bool] = False
 
-    matmul = staticmethod(matmul.matmul)
+    matmul = staticmethod(linear.matmul)
+    lookup = staticmethod(linear.lookup)
     activate = staticmethod(rowwise.activate)
     norm = staticmethod(rowwise.norm)
     rotation = staticmethod(rowwise.rotation)

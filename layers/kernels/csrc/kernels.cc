@@ -9,9 +9,18 @@ namespace scanfold {
 
 const Kernel* find_kernel(std::string_view name) {
   static const Kernel kernels[] = {
-      {"matmul", matmul, true}, {"activate", activate}, {"norm", norm},     {"rotate", rotate},
-      {"write", write},         {"attend", attend},     {"convolve", convolve}, {"delta_rule", delta_rule},
-      {"rotation", rotation},   {"logsumexp", logsumexp}, {"draw", draw},
+      {"matmul", matmul, true},
+      {"activate", activate},
+      {"norm", norm},
+      {"rotate", rotate},
+      {"write", write},
+      {"attend", attend},
+      {"convolve", convolve},
+      {"delta_rule", delta_rule},
+      {"rotation", rotation},
+      {"lookup", lookup},
+      {"logsumexp", logsumexp},
+      {"draw", draw},
   };
   for (const Kernel& kernel : kernels) {
     if (kernel.name == name) return &kernel;

@@ -57,4 +57,19 @@ inline void matmul(const Call& call) {
   matmul_as<PlainPanel<float>>(call, packed.floats());
 }
 
+// Rows of a packed matrix. XLA's own gather, inside a loop, first widens the whole of a bfloat16 table.
+inline void lookup(const Call& call) {
+  const Array &ids = call.in[0], &packed = call.in[1], &out = call.out[0];
+  Int steps = packed[3], width = out[1];
+  with_floats(packed, [&](const auto* values) {
+    parallel(ids[0], out.size(), [&](Int token) {
+      Int id = std::clamp<Int>(ids.ints()[token], 0, packed[0] * kPanel - 1);
+      const auto* from = values + (id / kPanel * packed[1] * kPanel + id % kPanel) * steps;
+      for (Int k = 0; k < width; from += kPanel * steps) {
+        for (Int step = 0; step < steps && k < width; ++step) out.floats()[token * width + k++] = load(from + step, 1)[0];
+      }
+    });
+  });
+}
+
 }  // namespace scanfold

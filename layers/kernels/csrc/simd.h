@@ -139,7 +139,7 @@ void with_floats(const Array& array, const Body& body) {
 
 // Calls body(index, count) over `size` values, a vector at a time.
 template <class Body>
-INLINE void each_vector(Int size, const Body& body) {
+__attribute__((flatten)) INLINE void each_vector(Int size, const Body& body) {
   Int index = 0;
   for (; index + kLanes <= size; index += kLanes) body(index, std::integral_constant<Int, kLanes>{});
   if (index < size) body(index, size - index);

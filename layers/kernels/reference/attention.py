@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from scanfold.cache.batch import Rows, where
-from scanfold.layers.kernels.reference.matmul import product
+from scanfold.layers.kernels.reference.linear import product
 
 KEY_BLOCK = 256
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from scanfold.cache.batch import Rows, where
 from scanfold.cache.ring import keep_latest
-from scanfold.layers.kernels.reference.matmul import product
+from scanfold.layers.kernels.reference.linear import product
 from scanfold.layers.kernels.reference.rowwise import activate
 
 CHUNK = 64

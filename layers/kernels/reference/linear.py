@@ -28,3 +28,8 @@ def matmul(
     """`x [tokens, in]` times the transposed weight, plus `bias [out]`, cut into results of the given widths."""
     y = product("ti,oi->to", x, weight.dense(), narrow)
     return split_columns(y if bias is None else y + bias, widths)
+
+
+def lookup(ids: Array, weight: Matrix) -> Array:
+    """The weight's rows `ids [tokens]`, in float32."""
+    return weight.dense()[ids].astype(jnp.float32)

@@ -1,0 +1,3 @@
+from scanfold.cli import main
+
+main(prog_name="scanfold")

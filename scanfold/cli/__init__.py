@@ -1,0 +1,124 @@
+"""The `scanfold` command. JAX is imported only once a command runs, so that `--help` answers at once."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class Commands(click.Group):
+    """Turns bad input into one line on standard error."""
+
+    def invoke(self, context: click.Context) -> Any:
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+        try:
+            return super().invoke(context)
+        except click.UsageError as error:
+            raise click.ClickException(f"{error.format_message()} See --help.") from None
+        except BrokenPipeError:
+            raise  # click exits quietly
+        except (ValueError, OSError, MemoryError) as error:
+            raise click.ClickException(" ".join(str(error).split())) from None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+model_options = together(
+    click.argument("model"),
+    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"),
+    click.option("--kernels", default="auto", help="auto, reference or native."),
+)
+reply_options = together(
+    click.option("--max-new-tokens", type=click.IntRange(min=1), default=512, help="The longest reply."),
+    click.option("--max-len", type=click.IntRange(min=1), help="Room for all tokens, read and written."),
+    click.option("--system", help="A system message."),
+    click.option("--stop", "stop_strings", multiple=True, help="Text that ends a reply. May be repeated."),
+    click.option("--temperature", type=float, default=0.7, help="0 is greedy."),
+    click.option("--top-k", type=int, default=0),
+    click.option("--top-p", type=float, default=1.0),
+    click.option("--min-p", type=float, default=0.0),
+    click.option("--repetition-penalty", type=float, default=1.0),
+    click.option("--frequency-penalty", type=float, default=0.0),
+    click.option("--presence-penalty", type=float, default=0.0),
+    click.option("--seed", type=int),
+)
+
+
+def use_compilation_cache() -> None:
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "scanfold" / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # ours compile in about a second
+
+
+def read_standard_input() -> str:
+    if sys.stdin.isatty():
+        click.echo("Type the prompt, then Ctrl-D.", err=True)
+    try:
+        return click.get_text_stream("stdin", encoding="utf-8-sig").read().removesuffix("\n")
+    except UnicodeDecodeError:
+        raise ValueError("The prompt on standard input is not UTF-8. Save it as UTF-8.") from None
+
+
+@click.group(cls=Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="scanfold")
+def main() -> None:
+    """Run language models. MODEL is a name on the Hugging Face hub, or a folder."""
+
+
+@main.command()
+@model_options
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@reply_options
+def generate(prompt: str | None, raw: bool, **options: Any) -> None:
+    """Stream a reply to PROMPT, or to standard input."""
+    prompt = read_standard_input() if prompt is None else prompt
+    if not prompt.strip():
+        raise ValueError("The prompt is empty. Give one after the model's name, or on standard input.")
+    use_compilation_cache()
+    from scanfold.cli.talk import Talk
+
+    Talk(**options).answer(prompt, raw)
+
+
+@main.command()
+@model_options
+@reply_options
+def chat(**options: Any) -> None:
+    """Talk with a model. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    use_compilation_cache()
+    from scanfold.cli.talk import Talk
+
+    Talk(**options).converse()
+
+
+@main.command()
+@model_options
+@click.option("--rounds", type=click.IntRange(min=1), default=3, help="The best of so many is reported.")
+def bench(model: str, dtype: str | None, kernels: str, rounds: int) -> None:
+    """Measure decode and prefill speed."""
+    use_compilation_cache()
+    from scanfold import load
+    from scanfold.engine.speed import CASES, in_generate, nbytes
+
+    loaded = load(model, dtype=dtype, kernels=kernels)
+    click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.dtype}, {loaded.kernels} kernels")
+    for title, case in CASES.items():
+        speeds = [in_generate(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
+        click.echo(f"{title}: {max(speeds):.1f} tokens a second")

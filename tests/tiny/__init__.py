@@ -1,0 +1,104 @@
+"""Tiny checkpoints in the hub's format, rebuilt from a seed. `make.py` records what transformers makes of them."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+FIXTURES = Path(os.environ.get("SCANFOLD_FIXTURES", Path(__file__).parent / "fixtures"))
+VOCAB, LENGTH = 211, 70
+POSITIONS = [0, 1, 3, 7, 8, 9, 16, 31, 40, 63, 64, 69]  # around the edges of taps, windows, pages and chunks
+OFFSET_NORMS = ("gemma3", "qwen3_5", "qwen3_next")
+
+
+def names():
+    return sorted(path.stem for path in FIXTURES.glob("*.npy"))
+
+
+def description(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def expected_logits(name):
+    return np.load(FIXTURES / f"{name}.npy")
+
+
+def prompts():
+    return np.random.RandomState(0).randint(4, VOCAB, (2, LENGTH)).astype(np.int32)
+
+
+def tensor(family, name, shape, seed):
+    """Random, at a scale where it moves the logits. `RandomState` is the generator that NumPy promises not to change."""
+    noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape).astype(np.float32)
+    for ending, mean in (("A_log", -1.5), ("dt_bias", -1.0), ("sinks", 2.0)):
+        if name.endswith(ending):
+            return noise + mean
+    if name.endswith("bias"):
+        return 0.2 * noise
+    if len(shape) == 1:
+        return 0.3 * noise + (not family.startswith(OFFSET_NORMS) or "linear_attn" in name)
+    oss_expert, gain = family == "gpt_oss" and ".experts." in name, 1.0
+    if family == "gemma3_text" and "embed_tokens" in name:
+        gain = 0.5  # scaled up on input and tied: any larger and the model echoes its last token
+    elif any(part in name for part in ("lm_head", "embed_tokens", "wte", "q_proj", "q_b_proj", "c_attn")):
+        gain = 2.0  # peaked softmaxes
+    elif oss_expert:
+        gain = 4.0 if "gate_up" in name else 0.1  # reach the clamp
+    return noise * (gain / shape[-2 if oss_expert or name.startswith("h.") else -1] ** 0.5)
+
+
+def to_fp8(name, weight, block):
+    """The tensors that stand for `weight` in an FP8 checkpoint, and the rounded weight that they mean."""
+    if "_proj" not in name or weight.ndim != 2:
+        return {name: weight}, weight
+    starts = [np.arange(0, size, step) for size, step in zip(weight.shape, block, strict=True)]
+    scale = np.maximum.reduceat(np.maximum.reduceat(abs(weight), starts[0], 0), starts[1], 1) / 448
+    spread = scale.repeat(block[0], 0).repeat(block[1], 1)[: weight.shape[0], : weight.shape[1]]
+    codes = (weight / spread).astype(ml_dtypes.float8_e4m3fn)
+    return {name: codes, f"{name}_scale_inv": scale}, codes.astype(np.float32) * spread
+
+
+def to_mxfp4(name, weight):
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return {name: weight}, weight
+    grid = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    groups = weight.swapaxes(1, 2).reshape(len(weight), weight.shape[2], -1, 32)
+    exponent = np.ceil(np.log2(abs(groups).max(-1, keepdims=True) / 6))
+    level = abs(abs(groups / 2**exponent)[..., None] - grid).argmin(-1)
+    codes = (level + 8 * (groups < 0)).astype(np.uint8)
+    packed = {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": (exponent[..., 0] + 127).astype(np.uint8)}
+    return packed, (np.sign(groups) * grid[level] * 2**exponent).reshape(*groups.shape[:2], -1).swapaxes(1, 2)
+
+
+def tensors(described, unpacked=False):
+    """The checkpoint's tensors. `unpacked` gives the float weights that a quantised checkpoint stands for."""
+    config, result = described["config"], {}
+    quantisation = config.get("quantization_config", {})
+    for name, shape in described["shapes"].items():
+        weight = tensor(config["model_type"], name, shape, described["seed"])
+        packed = {name: weight}
+        if quantisation.get("quant_method") == "fp8":
+            packed, weight = to_fp8(name, weight, quantisation["weight_block_size"])
+        elif quantisation:
+            packed, weight = to_mxfp4(name, weight)
+        result |= {name: weight} if unpacked else packed
+    return result
+
+
+def save(folder, config, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    contiguous = {name: np.ascontiguousarray(weight) for name, weight in weights.items()}
+    save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write(name, folder, without=(), **changes):
+    """The checkpoint `name`, with some of its config's keys dropped or changed."""
+    described = description(name)
+    config = {key: value for key, value in described["config"].items() if key not in without} | changes
+    return save(folder, config, tensors(described))
