@@ -38,7 +38,8 @@ function(add_kernels name lanes)
   install(TARGETS ${name} LIBRARY DESTINATION _scanfold_native)
 endfunction()
 
-add_kernels(baseline 4)  # SSE2 on x86, NEON on Arm
+set(BASELINE_LANES 4 CACHE STRING "Wider lanes test the shapes of AVX-512 on any CPU")
+add_kernels(baseline ${BASELINE_LANES})  # SSE2 on x86, NEON on Arm
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 8 -mavx2 -mfma -mf16c)
   add_kernels(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)

@@ -68,7 +68,9 @@ def report(name: str, threads: int, rounds: int, bandwidth: float, memory: tuple
     for peer_model in peers:
         peer_model.close()
 
-    best = machine.best_of({n: functools.partial(in_generate, model, CASES["decode"], n) for n in (512, 8192)}, rounds + 1)
+    best = machine.best_of(
+        {n: functools.partial(in_generate, model, CASES["decode"], n) for n in (512, 8192)}, rounds + 1
+    )
     print(f"decode at max_len 8192 runs at {best[8192] / best[512]:.2f} times the speed at 512")
     peak, weights, state = (size / 1e6 for size in memory)
     print(f"peak memory {peak:.0f} MB, for {weights:.0f} MB of weights and {state:.0f} MB of state")

@@ -104,7 +104,12 @@ def generate(
     fed = 0 if prompt is None else prompt.lengths
     check_room(state, fed, budgets)
     seen, given, wanted = peek(state.lengths), peek(fed), peek(budgets)
-    if seen is not None and given is not None and wanted is not None and (empty := (seen + given == 0) & (wanted > 0)).any():
+    if (
+        seen is not None
+        and given is not None
+        and wanted is not None
+        and (empty := (seen + given == 0) & (wanted > 0)).any()
+    ):
         raise ValueError(f"The prompt of row {empty.argmax()} is empty. Give it at least one token.")
 
     if prompt is not None:

@@ -41,7 +41,9 @@ def per_row(name: str, values: Any, batch: int, most: int | None = None) -> Any:
     if known is None:
         return jax.numpy.broadcast_to(values, (batch,)).astype(np.int32)
     if known.min() < 0 or (most is not None and known.max() > most):
-        raise ValueError(f"{name} is {known.tolist()}. Each must be at least 0{'' if most is None else f' and at most {most}'}.")
+        raise ValueError(
+            f"{name} is {known.tolist()}. Each must be at least 0{'' if most is None else f' and at most {most}'}."
+        )
     return np.broadcast_to(known.clip(0, 2**31 - 1), (batch,)).astype(np.int32)
 
 
@@ -54,9 +56,9 @@ def jit_with_state(*static: str) -> Callable[[Callable[..., Any]], Callable[...,
 
         @functools.wraps(function)
         def call(state: Any, *args: Any, donate: bool = False, **options: Any) -> Any:
-            leaves, tree = jax.tree.flatten(state)
+            leaves = jax.tree.leaves(state)
             if np.ndarray in set(map(type, leaves)):
-                state = tree.unflatten([jax.numpy.array(x) if isinstance(x, np.ndarray) else x for x in leaves])
+                state = jax.tree.map(lambda x: jax.numpy.array(x) if isinstance(x, np.ndarray) else x, state)
             # Under a bare vmap or grad, donation would delete the caller's arrays.
             donate = donate and not is_traced((leaves, args))
             return (donating if donate else keeping)(state, *args, **options)

@@ -22,7 +22,7 @@ MAX_BIASES = 1024
 LARGEST = float(np.finfo(np.float32).max)
 
 # In the order of `Options`.
-RANGES = {
+RANGES: dict[str, tuple[str, Any]] = {
     "temperature": ("0 (greedy) or more", lambda x: x >= 0),
     "top_k": ("a whole number, with 0 for no limit", lambda x: (x >= 0) & (x == np.floor(x))),
     "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
@@ -59,7 +59,9 @@ def _seed(seed: Any) -> Seed:
         return Seed(jnp.stack([jnp.zeros_like(low), low], axis=-1))
     seeds = np.array(seed, object)
     values = [secrets.randbits(64) if value is None else value for value in seeds.ravel()]
-    if seeds.ndim > 1 or not all(isinstance(value, numbers.Integral) and -(2**63) <= value < 2**64 for value in values):
+    if seeds.ndim > 1 or not all(
+        isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64 for value in values
+    ):
         raise ValueError(f"seed is {seed!r}. It must be a 64-bit integer, or one for each row.")
     return Seed(np.array([divmod(int(value) % 2**64, 2**32) for value in values], np.uint32).reshape(*seeds.shape, 2))
 
@@ -141,25 +143,31 @@ def _key_words(key: Any) -> Any:
     return words
 
 
-_probe = jax.jit(lambda: 0)
-
-
 def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands: Any) -> Sampler:
     """`operands` are the call's other arrays: if any is traced, entropy drawn now would be baked into a program."""
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a Sampling, as in Sampling(temperature=0), not a {type(sampling).__name__}.")
     (arrays,), _ = sampling.tree_flatten()
-    unseeded = arrays["seed"] is None or (isinstance(sampling.seed, list | tuple) and any(s is None for s in sampling.seed))
-    if key is None and unseeded and is_traced((state.lengths, state.hidden, arrays, operands, _probe())):
-        raise ValueError("Sampling under jit, scan or vmap needs randomness from outside. Pass key= or Sampling(seed=).")
+    unseeded = arrays["seed"] is None or (
+        isinstance(sampling.seed, list | tuple) and any(s is None for s in sampling.seed)
+    )
+    # Inside a jit even `device_put` of a constant is traced, which catches arrays that come from a closure.
+    if key is None and unseeded and is_traced((state.lengths, state.hidden, arrays, operands, jax.device_put(0))):
+        raise ValueError(
+            "Sampling under jit, scan or vmap needs randomness from outside. Pass key= or Sampling(seed=)."
+        )
     seeds = _key_words(key) if key is not None else (arrays["seed"] or _seed(None)).words
 
     if (ids := peek(arrays["logit_bias"].ids)) is not None and ids.max() >= state.vocab_size:
-        raise ValueError(f"logit_bias names token {ids.max()}, outside the vocabulary of {state.vocab_size}. Remove it.")
+        raise ValueError(
+            f"logit_bias names token {ids.max()}, outside the vocabulary of {state.vocab_size}. Remove it."
+        )
 
     def for_rows(name: str, x: Any, *shape: int) -> Any:
         if x.shape not in (shape, (state.batch, *shape)):
-            raise ValueError(f"{name} has {len(x)} values but the state has {state.batch} rows. Give one, or one a row.")
+            raise ValueError(
+                f"{name} has {len(x)} values but the state has {state.batch} rows. Give one, or one a row."
+            )
         return (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, (state.batch, *shape))
 
     biases = (for_rows("logit_bias", x, MAX_BIASES) for x in arrays["logit_bias"])
@@ -169,7 +177,9 @@ def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands:
 
 @jax.jit
 def _sample(logits: Array, state: State, sampler: Sampler) -> Array:
-    return state.kernels.draw(logits.astype(jnp.float32), state.tokens, state.lengths, sampler.streams(), sampler.options)
+    return state.kernels.draw(
+        logits.astype(jnp.float32), state.tokens, state.lengths, sampler.streams(), sampler.options
+    )
 
 
 def sample(logits: Array, state: State, sampling: Sampling, key: Array | None = None) -> Array:

@@ -20,7 +20,9 @@ class Source:
         self._folder = path if path.is_dir() else None
         self._revision: str | None = None
         if path.is_file():
-            raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and the .safetensors files.")
+            raise ValueError(
+                f"{self.name} is a file. Give the folder that holds config.json and the .safetensors files."
+            )
 
     def find(self, file: str) -> Path | None:
         if self._folder:
@@ -28,7 +30,9 @@ class Source:
         try:
             return self._fetch(file)
         except errors.GatedRepoError:
-            raise PermissionError(f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+            raise PermissionError(
+                f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login`."
+            ) from None
         except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
             if self._revision:
                 raise ConnectionError(f"Could not download {file} of {self.name}. Check your connection.") from None
@@ -76,7 +80,9 @@ class Source:
         try:
             value = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file} of {self.name} is not valid JSON ({error}). Fix it or download it again.") from None
+            raise ValueError(
+                f"{file} of {self.name} is not valid JSON ({error}). Fix it or download it again."
+            ) from None
         if not isinstance(value, dict):
             raise ValueError(f"{file} of {self.name} must hold a JSON object. Fix it or download it again.")
         return value

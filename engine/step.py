@@ -1,5 +1,6 @@
 """The one path through a model: prefill, decode and append are all this step."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -73,8 +74,9 @@ def advance(
     state, rows = _admit(state, tokens, rows)
     commit = rows.count - jnp.clip(drafts, 0, jnp.minimum(rows.count, state.drafts))
     accepted = jnp.where(rows.count > 0, rows.start - state.settled[rows.slot], 0)
-    unsettled = (accepted, commit) if state.drafts else (None, None)
-    batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, *unsettled, intercept=intercept)
+    batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, intercept=intercept)
+    if state.drafts:
+        batch = dataclasses.replace(batch, accepted=accepted, commit=commit)
     row, position = batch.owners
 
     real = position >= 0
@@ -96,7 +98,9 @@ def logits_of(model: Model, state: State, hidden: Array) -> Array:
 
 
 @jit_with_state("all_logits")
-def _step(state: State, model: Model, prompt: Prompt, embeddings: Array | None, all_logits: bool) -> tuple[Array, State]:
+def _step(
+    state: State, model: Model, prompt: Prompt, embeddings: Array | None, all_logits: bool
+) -> tuple[Array, State]:
     batch, width = prompt.tokens.shape
     packed = None if embeddings is None else embeddings.reshape(batch * width, -1)
     rows = Rows.dense(prompt.lengths, state.lengths, width)
@@ -108,7 +112,9 @@ def _step(state: State, model: Model, prompt: Prompt, embeddings: Array | None, 
 
 def check_state(model: Model, state: State) -> None:
     if not isinstance(model, Model) or not isinstance(state, State):
-        raise TypeError(f"Expected a model and then a state, not a {type(model).__name__} and a {type(state).__name__}.")
+        raise TypeError(
+            f"Expected a model and then a state, not a {type(model).__name__} and a {type(state).__name__}."
+        )
     made_for = len(state.layers), state.hidden.shape[-1], state.vocab_size
     if made_for != (len(model.blocks), model.embed_size, model.vocab_size):
         raise ValueError("This state was made for another model. Make one with init_state(model, ...).")

@@ -69,7 +69,9 @@ class Attention(Layer):
         x = (norm(x) if norm else x).reshape(len(x), -1, self.head_size)
         return self.rope(x, batch, self.kernels) if self.rope else x
 
-    def _attend(self, q: Array, kv: tuple[Array, Array], state: Paged | Ring, batch: Batch) -> tuple[Array, Paged | Ring]:
+    def _attend(
+        self, q: Array, kv: tuple[Array, Array], state: Paged | Ring, batch: Batch
+    ) -> tuple[Array, Paged | Ring]:
         rows, (_, kv_heads, value_size) = batch.rows, kv[1].shape
         scale = self.head_size**-0.5 if self.scale is None else self.scale
         reading = Reading(kv_heads, value_size, scale, value_offset=self.head_size, window=self.window or 0)

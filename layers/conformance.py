@@ -29,7 +29,9 @@ def _mix(mixer: Mixer, x: Array, state: Any, rows: Rows, table: Array, accepted:
 
 
 def map_slotted(function: Callable[[Any], Any], state: Any) -> Any:
-    return jax.tree.map(lambda x: x if isinstance(x, Paged) else function(x), state, is_leaf=lambda x: isinstance(x, Paged))
+    return jax.tree.map(
+        lambda x: x if isinstance(x, Paged) else function(x), state, is_leaf=lambda x: isinstance(x, Paged)
+    )
 
 
 class Trial:
@@ -53,7 +55,7 @@ class Trial:
         offset = np.cumsum(count, dtype=np.int32) - count + 1
         x = np.full((2 * width + 2, self.a.shape[1]), padding, np.float32)
         x[1 : 1 + count.sum()] = np.concatenate([chunk.x[chunk.start : chunk.end] for chunk in listed])
-        rows = Rows(*map(jnp.asarray, (offset, count, start, np.array(slots, np.int32))), width)  # type: ignore[call-arg]
+        rows = Rows(jnp.array(offset), jnp.array(count), jnp.array(start), jnp.array(slots), width)
         y, state = _mix(self.mixer, x, state, rows, self.table[slots], accepted, count - drafts)
         return {slot: np.array(y)[offset[row] :][: count[row]] for row, slot in enumerate(chunks)}, state
 
@@ -92,7 +94,9 @@ def padding_is_inert(trial: Trial) -> None:
 
 
 def stale_state_is_ignored(trial: Trial) -> None:
-    stale = jax.tree.map(lambda x: jnp.full_like(x, np.nan if jnp.issubdtype(x.dtype, jnp.floating) else 7), trial.empty)
+    stale = jax.tree.map(
+        lambda x: jnp.full_like(x, np.nan if jnp.issubdtype(x.dtype, jnp.floating) else 7), trial.empty
+    )
     state = trial.check(stale, {0: Chunk(trial.a, 0, 1), 1: Chunk(trial.b, 0, 2)})
     state = trial.check(state, {0: Chunk(trial.a, 1, 41), 2: Chunk(trial.b, 0, 22)})
     trial.check(state, {0: Chunk(trial.b, 0, 12)})

@@ -5,14 +5,14 @@ from typing import Any, Protocol
 from flax import struct
 from jax import Array
 
-from scanfold.cache.batch import Batch, Size, static
+from scanfold.cache.batch import Batch, Size
 from scanfold.layers.kernels import Kernels
 
 
 class Layer(struct.PyTreeNode):
     """A value: its arrays are leaves and its settings are static. `prepare` chooses its kernels."""
 
-    kernels: Kernels = static(default=Kernels(), kw_only=True)
+    kernels: Kernels = struct.field(pytree_node=False, default=Kernels(), kw_only=True)
 
 
 class Mixer(Protocol):

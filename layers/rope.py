@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -45,7 +46,7 @@ class Rope:
 
     def table(self, positions: Array, kernels: Kernels) -> Array:
         """`[tokens, size]`: the cosines and then the sines, in float32 whatever the model's dtype."""
-        return kernels.rotation(positions, np.array(self.frequencies, np.float32), factor=self.factor)
+        return kernels.rotation(positions, jnp.asarray(np.array(self.frequencies, np.float32)), factor=self.factor)
 
     def __call__(self, x: Array, batch: Batch, kernels: Kernels) -> Array:
         """Rotate packed `x [tokens, heads, size or more]`."""

@@ -71,7 +71,10 @@ class Config:
         """The kind of each layer: as listed under `key`, or else as the family derives it."""
         wanted = f"a list of {self.layers} of {', '.join(known)}"
         return self._read(
-            [key], list(derived), wanted, lambda x: type(x) is list and len(x) == self.layers and all(k in known for k in x)
+            [key],
+            list(derived),
+            wanted,
+            lambda x: type(x) is list and len(x) == self.layers and all(k in known for k in x),
         )
 
     def every_nth_full(self, interval: int, other: str) -> list[bool]:
@@ -80,7 +83,12 @@ class Config:
         return [kind == "full_attention" for kind in self.kinds(derived, "full_attention", other)]
 
     def rope_options(self) -> Config:
-        inherited = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings")
+        inherited = (
+            "rope_theta",
+            "partial_rotary_factor",
+            "original_max_position_embeddings",
+            "max_position_embeddings",
+        )
         options = self.section("rope_parameters").values | self.section("rope_scaling").values
         return Config({key: self.values[key] for key in inherited if key in self.values} | options)
 
@@ -102,7 +110,11 @@ class Config:
         context = options.size("original_max_position_embeddings", "max_position_embeddings")
         if kind == "llama3":
             low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
-            return rope.llama3(by, context, low, high) if high > low else options.reject("high_freq_factor", f"above {low}")
+            return (
+                rope.llama3(by, context, low, high)
+                if high > low
+                else options.reject("high_freq_factor", f"above {low}")
+            )
         fast, slow = options.number("beta_fast", default=0) or 32, options.number("beta_slow", default=0) or 1
         rope = rope.yarn(by, context, theta, fast, slow, options.flag("truncate", default=True))
         some, every = options.number("mscale", default=0), options.number("mscale_all_dim", default=0)

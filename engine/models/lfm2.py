@@ -34,10 +34,14 @@ def _mlp(config: Config, weights: Weights) -> MLP:
 def lfm2(config: Config, weights: Weights) -> Model:
     config = config.defaults(rope_theta=1e6, norm_eps=1e-5, tie_word_embeddings=True, num_key_value_heads=8)
     full = range(config.layers) if config.get("full_attn_idxs") is None else config.indices("full_attn_idxs")
-    kinds = config.kinds(["full_attention" if i in full else "conv" for i in range(config.layers)], "full_attention", "conv")
+    kinds = config.kinds(
+        ["full_attention" if i in full else "conv" for i in range(config.layers)], "full_attention", "conv"
+    )
 
     def block(index: int, layer: Weights) -> Block:
         mixer = _conv(config, layer / "conv") if kinds[index] == "conv" else _attention(config, layer / "self_attn")
-        return parts.block(config, layer, mixer, _mlp(config, layer / "feed_forward"), names=("operator_norm", "ffn_norm"))
+        return parts.block(
+            config, layer, mixer, _mlp(config, layer / "feed_forward"), names=("operator_norm", "ffn_norm")
+        )
 
     return parts.model(config, weights, block, final_norm="embedding_norm")

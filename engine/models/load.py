@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 from scanfold.engine.models import lfm2, llama, qwen, qwen3_5
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.prepare import DTYPES, check_options, dtype_name, prepare
-from scanfold.engine.source import Name, Source
 from scanfold.engine.models.weights import Weights, read_tensors
+from scanfold.engine.source import Name, Source
 from scanfold.engine.text.special import eos_ids
 from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels, choose_kernels

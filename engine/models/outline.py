@@ -20,7 +20,9 @@ class Implied(Weights):
 
     def stored(self, name: str, *shape: int, dtypes: tuple[np.dtype, ...] = FLOATS) -> Stored:
         zeros = np.broadcast_to(np.zeros((), dtypes[0]), shape)
-        return self.tensors.setdefault(self.prefix + name, Stored(shape, zeros.dtype, lambda begin, end: zeros[begin:end]))
+        return self.tensors.setdefault(
+            self.prefix + name, Stored(shape, zeros.dtype, lambda begin, end: zeros[begin:end])
+        )
 
 
 def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -34,4 +36,6 @@ def outline(config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str 
     """What `load` would return, with a `jax.ShapeDtypeStruct` for each leaf. No weights are allocated."""
     family, settings = read_config(config)
     model = family(settings, Implied({}))
-    return jax.eval_shape(lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, None, kernels))
+    return jax.eval_shape(
+        lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, None, kernels)
+    )

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -102,11 +103,11 @@ class Weights:
         self.used.add(name)
         return tensor
 
-    def array(self, name: str, *shape: int) -> np.ndarray:
+    def array(self, name: str, *shape: int) -> Any:
         """A small tensor, read now, in float32."""
         return self.stored(name, *shape).whole().astype(np.float32)
 
-    def taps(self, name: str, channels: int, taps: int) -> np.ndarray:
+    def taps(self, name: str, channels: int, taps: int) -> Any:
         """A depthwise convolution's weight, as `[taps, channels]`."""
         return self.array(f"{name}.weight", channels, 1, taps)[:, 0].T
 

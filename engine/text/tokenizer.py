@@ -26,7 +26,9 @@ class Tokenizer:
     def __init__(self, source: Source) -> None:
         self._name, self._named = source.name, named_tokens(source)
         if (definition := source.text("tokenizer.json")) is None:
-            raise FileNotFoundError(f"{source.name} has no tokenizer.json. Copy it from the model that this is based on.")
+            raise FileNotFoundError(
+                f"{source.name} has no tokenizer.json. Copy it from the model that this is based on."
+            )
         try:
             self._core = tokenizers.Tokenizer.from_str(definition).compile()
         except ValueError as error:
@@ -34,7 +36,9 @@ class Tokenizer:
         self.eos_ids = eos_ids(source)
         self._special = {token.content: number for number, token in self._core.added_tokens.items() if token.special}
         self._special_text = re.compile("|".join(map(re.escape, sorted(self._special, key=len)[::-1])) or "(?!)")
-        self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get("chat_template")
+        self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get(
+            "chat_template"
+        )
 
     @property
     def has_chat_template(self) -> bool:
@@ -51,7 +55,7 @@ class Tokenizer:
         return self._core.decode(np.asarray(ids).tolist(), skip_special_tokens)
 
     def stream(self, stop_strings: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
-        """Decodes a reply as its ids arrive. `context` is the ids that it continues, which may decide its first space."""
+        """Decodes a reply as its ids arrive. `context` is the ids before it, which may decide its first space."""
         return TextStream(self._core, self.eos_ids, stop_strings, context)
 
     def chat(
@@ -67,7 +71,11 @@ class Tokenizer:
         `since` is how many of the messages the state has already seen; only the ids to append are returned. If the
         last of those is the assistant's, the state is taken to have generated it, up to and including its stop token.
         """
-        if isinstance(messages, str) or not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        if (
+            isinstance(messages, str)
+            or not messages
+            or not all(isinstance(m, Mapping) and "role" in m for m in messages)
+        ):
             raise ValueError('messages must be a list that is not empty, as in [{"role": "user", "content": "Hi"}].')
         if not 0 <= since <= len(messages):
             raise ValueError(f"since is {since}. It must be from 0 to the number of messages, {len(messages)}.")
@@ -96,7 +104,9 @@ class Tokenizer:
         for token in self._special_text.finditer(rest if found else ""):
             if self._special[token[0]] in self.eos_ids or not messages[index].get("tool_calls"):
                 return rest[: token.end()], rest[token.end() :]
-        raise ValueError("This chat template does not end a reply with a special token. Start a new state, with since=0.")
+        raise ValueError(
+            "This chat template does not end a reply with a special token. Start a new state, with since=0."
+        )
 
     def _render(self, messages: Messages, options: dict[str, Any]) -> str:
         template = self._templates
@@ -120,7 +130,9 @@ class Tokenizer:
             return self._encode(text, add_special_tokens=False)
         ids: list[int] = []
         for index, piece in enumerate(re.split(f"({self._special_text.pattern})", text)):
-            ids += self._encode(piece.replace(QUOTED, ""), add_special_tokens=False, encode_special_tokens=index % 2 == 0)
+            ids += self._encode(
+                piece.replace(QUOTED, ""), add_special_tokens=False, encode_special_tokens=index % 2 == 0
+            )
         return ids
 
     def _encode(self, text: str, **options: bool) -> list[int]:

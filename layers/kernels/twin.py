@@ -18,7 +18,7 @@ def with_derivative(primal: Callable[..., Any], twin: Callable[..., Any]) -> Cal
         moving = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents)) if not isinstance(dot, SymbolicZero)}
 
         def of_moving(values: dict[int, Any]) -> Any:
-            return twin(*tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            return twin(*jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         return function(*primals), jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 

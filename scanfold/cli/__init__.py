@@ -60,7 +60,7 @@ reply_options = together(
 def use_compilation_cache() -> None:
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "scanfold" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # ours compile in about a second
@@ -70,7 +70,7 @@ def read_standard_input() -> str:
     if sys.stdin.isatty():
         click.echo("Type the prompt, then Ctrl-D.", err=True)
     try:
-        return click.get_text_stream("stdin", encoding="utf-8-sig").read().removesuffix("\n")
+        return click.open_file("-", encoding="utf-8-sig").read().removesuffix("\n")
     except UnicodeDecodeError:
         raise ValueError("The prompt on standard input is not UTF-8. Save it as UTF-8.") from None
 

@@ -32,7 +32,7 @@ def prompts():
 
 
 def tensor(family, name, shape, seed):
-    """Random, at a scale where it moves the logits. `RandomState` is the generator that NumPy promises not to change."""
+    """Random, at a scale where it moves the logits. NumPy promises never to change `RandomState`."""
     noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape).astype(np.float32)
     for ending, mean in (("A_log", -1.5), ("dt_bias", -1.0), ("sinks", 2.0)):
         if name.endswith(ending):
@@ -70,7 +70,10 @@ def to_mxfp4(name, weight):
     exponent = np.ceil(np.log2(abs(groups).max(-1, keepdims=True) / 6))
     level = abs(abs(groups / 2**exponent)[..., None] - grid).argmin(-1)
     codes = (level + 8 * (groups < 0)).astype(np.uint8)
-    packed = {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": (exponent[..., 0] + 127).astype(np.uint8)}
+    packed = {
+        f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4,
+        f"{name}_scales": (exponent[..., 0] + 127).astype(np.uint8),
+    }
     return packed, (np.sign(groups) * grid[level] * 2**exponent).reshape(*groups.shape[:2], -1).swapaxes(1, 2)
 
 

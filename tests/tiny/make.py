@@ -41,8 +41,10 @@ def respell(weights, config):
             out.update(zip(names, torch.cat([out[n] for n in names]).split(widths), strict=True))
         elif kind == "qwen3_5_moe" and name.endswith("experts.0.down_proj.weight"):  # published fused
             stem, count = name.removesuffix("0.down_proj.weight"), config.text_config.num_experts
-            gate, up, down = (torch.stack([out.pop(f"{stem}{e}.{part}_proj.weight") for e in range(count)])
-                              for part in ("gate", "up", "down"))
+            gate, up, down = (
+                torch.stack([out.pop(f"{stem}{e}.{part}_proj.weight") for e in range(count)])
+                for part in ("gate", "up", "down")
+            )
             out |= {f"{stem}gate_up_proj": torch.cat([gate, up], dim=1), f"{stem}down_proj": down}
     return out
 
@@ -59,7 +61,9 @@ def record_tiny(name, seed, folder):
     described = {"seed": seed, "config": saved | quantisation, "shapes": dict(sorted(shapes.items()))}
 
     tiny.save(folder, saved, tiny.tensors(described, unpacked=True))
-    model, problems = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
+    model, problems = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
     assert not any(problems.values()), problems
     logits = model.float().eval()(input_ids=torch.tensor(tiny.prompts()).long(), use_cache=False).logits
     np.save(tiny.FIXTURES / f"{name}.npy", logits[:, tiny.POSITIONS].numpy())
@@ -68,9 +72,16 @@ def record_tiny(name, seed, folder):
 
 @torch.no_grad()
 def record_published(repo):
-    tokenizer, model = AutoTokenizer.from_pretrained(repo), AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(repo),
+        AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32),
+    )
     chat = [{"role": "user", "content": QUESTION}]
-    encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True) if tokenizer.chat_template else tokenizer(QUESTION)
+    encoded = (
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        if tokenizer.chat_template
+        else tokenizer(QUESTION)
+    )
     ids, leads = list(prompt := encoded["input_ids"]), []
     for _ in range(32):
         logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1]
@@ -91,7 +102,9 @@ def main():
     tiny.FIXTURES.mkdir(parents=True, exist_ok=True)
     for name in args.names or [*families(), *PUBLISHED]:
         with tempfile.TemporaryDirectory() as folder:
-            record = record_published(PUBLISHED[name]) if name in PUBLISHED else record_tiny(name, args.seed, Path(folder))
+            record = (
+                record_published(PUBLISHED[name]) if name in PUBLISHED else record_tiny(name, args.seed, Path(folder))
+            )
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         (tiny.FIXTURES / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
 

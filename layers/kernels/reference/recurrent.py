@@ -66,7 +66,9 @@ def delta_chunks(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
     length = len(tokens[0])
     size = min(CHUNK, length)
     padded = (jnp.pad(x, [(0, -length % size)] + [(0, 0)] * (x.ndim - 1)) for x in tokens)
-    memory, out = lax.scan(jax.checkpoint(delta_chunk), memory, tuple(x.reshape(-1, size, *x.shape[1:]) for x in padded))
+    memory, out = lax.scan(
+        jax.checkpoint(delta_chunk), memory, tuple(x.reshape(-1, size, *x.shape[1:]) for x in padded)
+    )
     return memory, out.reshape(-1, out.shape[-1])[:length]
 
 

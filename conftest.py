@@ -1,0 +1,10 @@
+"""Most of the tests' time is XLA compiling tiny models, so by default it is told not to polish the machine code.
+
+Set XLA_FLAGS, even to nothing, to test with its real settings. CI does both.
+"""
+
+import os
+from importlib.metadata import version
+
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10."))

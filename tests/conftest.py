@@ -1,0 +1,66 @@
+import contextlib
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import scanfold as sf
+from scanfold.engine.models.outline import tensor_shapes
+from tests import tiny
+from tests.tiny import text
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: tiny.write(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def model_of(folder_of):
+    return functools.cache(
+        lambda name, kernels="native", dtype="float32": sf.load(folder_of(name), dtype, None, kernels)
+    )
+
+
+@pytest.fixture(scope="session")
+def hybrid():
+    """One block of each mixer kind."""
+    from tests.support import MIXERS, assemble
+
+    return sf.prepare(assemble(MIXERS), kernels="native")
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """A small llama with a byte-level tokenizer and a chat template."""
+    config = dict(
+        model_type="llama", vocab_size=text.VOCAB, hidden_size=32, intermediate_size=48, num_hidden_layers=1,
+        num_attention_heads=2, max_position_embeddings=4096,
+    )  # fmt: skip
+    weights = {name: tiny.tensor("llama", name, shape, 0) for name, shape in tensor_shapes(config).items()}
+    return text.write(tiny.save(tmp_path_factory.mktemp("my modèle"), config, weights))
+
+
+@pytest.fixture
+def compilations():
+    """A context that lists the programs compiled inside it, eager operations included."""
+
+    @contextlib.contextmanager
+    def counting():
+        seen = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(json.dumps(details))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            jax.jit(lambda x: x + 1)(np.float32(0))
+            assert seen.pop(), "the listener hears compilations"
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return counting

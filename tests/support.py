@@ -1,0 +1,49 @@
+"""Helpers that several test files share."""
+
+import jax
+import numpy as np
+
+import scanfold as sf
+from scanfold.layers import Attention, Block, GatedDelta, Model, ShortConv
+from scanfold.layers.kernels import Kernels, NativeKernels, library
+
+EMBED, VOCAB = 40, 211
+GREEDY = sf.Sampling(temperature=0)
+NATIVE = [NativeKernels(name) for name in library.instruction_sets()]
+KERNELS = [Kernels(), *NATIVE]
+MIXERS = {
+    "delta": lambda key: GatedDelta.init(key, EMBED, heads=3, key_size=10, value_size=14),
+    "window": lambda key: Attention.init(key, EMBED, heads=5, kv_heads=1, head_size=12, window=8, sinks=True),
+    "conv": lambda key: ShortConv.init(key, EMBED),
+    "attention": lambda key: Attention.init(key, EMBED, heads=6, kv_heads=2, head_size=20),
+}
+
+
+def assemble(mixers):
+    def init(key):
+        keys = jax.random.split(key, len(mixers))
+        blocks = [Block.init(key, EMBED, mixer(key)) for key, mixer in zip(keys, mixers.values(), strict=True)]
+        return Model.init(key, VOCAB, EMBED, blocks)
+
+    # Only the shapes come from `init`, because compiling its random draws takes longer than most tests.
+    random = np.random.default_rng(0)
+    noise = lambda x: (random.standard_normal(x.shape) * x.shape[-1] ** -0.5 + (x.ndim == 1) * 0.7).astype(np.float32)  # noqa: E731
+    return jax.tree.map(noise, jax.eval_shape(init, jax.random.key(0)))
+
+
+def ids(seed, *shape):
+    return np.random.default_rng(seed).integers(4, VOCAB, shape).astype(np.int32)
+
+
+def assert_same_bits(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, b = np.array(a), np.array(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert np.isfinite(a.astype(np.float32)).all()
+        if a.tobytes() != b.tobytes():
+            np.testing.assert_array_equal(a, b)
+            raise AssertionError("The values are equal, but the signs of their zeros are not.")
+
+
+def assert_close(actual, expected, atol=1e-5):
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, rtol=0, atol=atol, equal_nan=False)

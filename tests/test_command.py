@@ -1,0 +1,125 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import scanfold as sf
+from scanfold import cli
+from scanfold.cli.talk import Talk
+from tests.support import GREEDY
+from tests.tiny.text import END
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setattr(cli, "use_compilation_cache", lambda: None)  # it would change this whole process
+    return lambda *words, stdin=None: CliRunner().invoke(cli.main, list(map(str, words)), stdin, catch_exceptions=False)
+
+
+def process(*words, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.run([sys.executable, *map(str, words)], env=environment, capture_output=True, text=True)
+
+
+def reply(folder, ids):
+    model = sf.load(folder)
+    out = sf.generate(model, sf.init_state(model, 1, 128), [ids], max_new_tokens=8, sampling=GREEDY)
+    assert not out.stopped.item()
+    return out.tokens[0].tolist()
+
+
+def test_help_does_not_import_jax():
+    result = process("-X", "importtime", "-m", "scanfold", "generate", "--help")
+    assert "--max-new-tokens" in result.stdout
+    assert "click" in result.stderr
+    assert "jax" not in result.stderr
+
+
+def test_generate_prints_only_the_reply(run, chat_folder):
+    tokenizer, options = sf.load_tokenizer(chat_folder), ("--temperature", 0, "--max-new-tokens", 8)
+    expected = tokenizer.decode(reply(chat_folder, tokenizer.chat([{"role": "user", "content": "hi\nyou"}])))
+    assert run("generate", chat_folder, "hi\nyou", *options).stdout_bytes.decode() == expected + "\n"
+    assert (
+        run("generate", chat_folder, *options, stdin=b"\xef\xbb\xbfhi\r\nyou\r\n").stdout_bytes.decode()
+        == expected + "\n"
+    )
+    raw = tokenizer.decode(reply(chat_folder, tokenizer.encode("hi")))
+    assert run("generate", chat_folder, "hi", "--raw", *options).stdout_bytes.decode() == raw + "\n"
+
+
+def test_chat_keeps_its_state_and_ctrl_c_stops_only_a_reply(run, chat_folder, monkeypatch):
+    talks, generate, calls = [], sf.generate, []
+
+    def interrupted_at_the_third_token(*args, **options):
+        calls.append(1)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return generate(*args, **options)
+
+    tokenizer = sf.load_tokenizer(chat_folder)
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": ""}, {"role": "user", "content": "go"}]
+    seen = tokenizer.chat(chat[:1])
+    seen += [*reply(chat_folder, seen)[:3], END, *tokenizer.chat(chat, since=2)]
+    seen += reply(chat_folder, seen)
+
+    converse = Talk.converse
+    monkeypatch.setattr(Talk, "converse", lambda talk: (talks.append(talk), converse(talk)))
+    monkeypatch.setattr(sf, "generate", interrupted_at_the_third_token)
+    lines = f"hi\n\n{'x' * 200}\ngo\n"
+    result = run("chat", chat_folder, "--temperature", 0, "--max-new-tokens", 8, "--max-len", 128, stdin=lines)
+    assert (result.exit_code, len(calls)) == (0, 11)
+    assert "max_len is 128" in result.stderr
+    assert talks[0].state.tokens[0, : len(seen) + 1].tolist() == [*seen, 0]
+
+
+def test_bench(run, chat_folder):
+    lines = run("bench", chat_folder, "--rounds", 1).stdout.splitlines()
+    assert [line.split(":")[0] for line in lines[1:]] == ["decode", "prefill 512"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([""], "The prompt is empty"),
+        (["hi", "--top-p", 2], "top_p is 2.0"),
+        (["hi", "--max-len", 4], "max_len is 4"),
+        (["hi", "--dtype", "int8"], "dtype is 'int8'"),
+        (["hi", "--max-new-tokens", -1], "--max-new-tokens"),
+        ([], "not UTF-8"),
+    ],
+)
+def test_bad_input_gets_one_line(run, chat_folder, words, message):
+    result = run("generate", chat_folder, *words, stdin="é".encode("utf-16"))
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("name", ["nobody/nothing", "./no/such/folder"])
+def test_an_unknown_model_gets_one_line(name, tmp_path):
+    result = process("-m", "scanfold", "generate", name, "hi", HF_HUB_OFFLINE=1, XDG_CACHE_HOME=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert f"{name} is not a folder" in result.stderr
+
+
+def test_the_compilation_cache_hits_and_damage_costs_only_time(chat_folder, tmp_path):
+    def start(cache):
+        words = "generate", chat_folder, "hi", "--seed", 0, "--max-new-tokens", 8
+        result = process("-m", "scanfold", *words, XDG_CACHE_HOME=cache, JAX_LOG_COMPILES=1)
+        assert result.returncode == 0, result.stderr
+        return result.stdout, "cache hit for 'jit__decode'" in result.stderr
+
+    text, hit = start(tmp_path)
+    assert not hit
+    assert start(tmp_path) == (text, True)
+    for entry in (tmp_path / "scanfold/compiled").iterdir():
+        entry.write_bytes(b"damaged")
+    assert start(tmp_path) == (text, False)
+    assert start(entry) == (text, False)  # a file where the folder should be
+
+
+def test_the_library_leaves_the_compilation_cache_alone(chat_folder):
+    code = "import sys, jax, scanfold as sf; sf.load(sys.argv[1]); print(jax.config.jax_compilation_cache_dir)"
+    assert process("-c", code, chat_folder).stdout == "None\n"

@@ -1,0 +1,299 @@
+"""Every kernel, on every instruction set that this machine runs, against a float64 loop."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from scanfold.cache import Rows
+from scanfold.layers import Rope
+from scanfold.layers.kernels import AcceleratorKernels, Kernels
+from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels.reference.attention import Reading
+from scanfold.layers.linear import store
+from tests import oracle
+from tests.support import KERNELS, NATIVE, assert_close, assert_same_bits
+
+DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
+everywhere = pytest.mark.parametrize("kernels", KERNELS, ids=str)
+natively = pytest.mark.parametrize("kernels", NATIVE, ids=str)
+in_every_form = pytest.mark.parametrize(
+    "kernels", [*KERNELS, AcceleratorKernels()], ids=[*map(str, KERNELS), "chunked"]
+)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def rows_of(counts, starts, slots=None, width=None):
+    """Packed rows, with one token of padding before each."""
+    counts = np.array(counts, np.int32)
+    fields = np.cumsum(counts + 1) - counts, counts, starts, range(len(counts)) if slots is None else slots
+    return Rows(*(np.array(field, np.int32) for field in fields), width or int(counts.max())), int(sum(counts + 1))
+
+
+def test_the_native_kernels_were_built():
+    assert NATIVE[-1].instruction_set == "baseline"
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matmul_and_lookup(kernels, dtype):
+    for rows, inputs, widths in [(1, 1, (1,)), (7, 33, (5, 64, 30)), (203, 70, (97,))]:
+        x, bias, weight = normal(0, rows, inputs), normal(1, sum(widths)), normal(2, sum(widths), inputs).astype(dtype)
+        matrix = store(Matrix(weight, weight.shape), dtype, kernels.packs_weights)
+        parts = jax.jit(functools.partial(kernels.matmul, widths=widths))(x, matrix, bias)
+        assert [part.shape[1] for part in parts] == list(widths)
+        assert_close(np.concatenate(parts, 1), x @ weight.astype(np.float64).T + bias, 3e-5)
+        assert_same_bits(kernels.lookup(np.arange(len(weight))[::-1], matrix), weight[::-1].astype(np.float32))
+
+
+@everywhere
+def test_activations(kernels):
+    x = np.concatenate([4 * normal(0, 3, 37), np.tile(np.float32([[-200, -30, 0, 30, 80]]), (3, 1))], axis=1)
+    shift, times = normal(1, 42), normal(2, 3, 42)
+    exact = {
+        "identity": lambda x: x, "silu": oracle.silu, "sigmoid": oracle.sigmoid, "exp": np.exp, "tanh": np.tanh,
+        "gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+        "softplus": lambda x: np.logaddexp(x, 0),
+    }  # fmt: skip
+    for kind, function in exact.items():
+        expected = function((x + shift).astype(np.float64)) * times
+        np.testing.assert_allclose(kernels.activate(x, shift, times, kind=kind), expected, rtol=2e-6, atol=2e-6)
+        assert np.isnan(kernels.activate(np.float32([np.nan]), kind=kind)).all()
+
+
+@everywhere
+@pytest.mark.parametrize("size", [1, 37, 200])
+def test_norms_and_logsumexp(kernels, size):
+    x, scale, bias = 3 * normal(0, 5, size) + 1, normal(1, size), normal(2, size)
+    assert_close(kernels.norm(x, scale, None, eps=0.1), oracle.rms(x.astype(np.float64), 0.1) * scale)
+    centred = x - x.astype(np.float64).mean(-1, keepdims=True)
+    assert_close(kernels.norm(x, scale, bias, eps=0.1, centre=True), oracle.rms(centred, 0.1) * scale + bias)
+    assert_close(kernels.logsumexp(x - 100), np.logaddexp.reduce(x.astype(np.float64), -1) - 100, 2e-5)
+
+
+@everywhere
+def test_rotation_keeps_its_phase_at_large_positions(kernels):
+    positions, x = np.array([0, 1, 257, 4095]), normal(0, 4, 3, 150)
+    rotated = kernels.rotate(x, Rope.of(128).table(positions, kernels))
+    assert_close(rotated, oracle.rope(x, positions, size=128), 2e-3)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_write_rounds_like_numpy_and_touches_nothing_else(kernels, dtype):
+    pool = normal(0, 3, 4, 2 * 45).astype(dtype)
+    k, v = normal(1, 4, 2, 33) * 10.0 ** normal(2, 4, 2, 33).round(), normal(3, 4, 2, 9)
+    v[0, 0] = 0, -0.0, 1 + 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 3e-8, 2**-25, 6.1e-5, 65519
+    expected = pool.copy()
+    expected.reshape(12, 2, 45)[[11, 2], :, :42] = np.concatenate([k, v], -1)[[0, 2]].astype(dtype)
+    assert_same_bits(kernels.write(pool, np.array([11, -1, 2, 12]), (k, v)), expected)
+
+
+def paged_attention(kernels, q, keys, values, counts, page, dtype=jnp.float32, sinks=None, ring=False, **reading):
+    """Scatters each row's keys over a pool full of NaN, and attends with its last `count` queries."""
+    kv_heads, key_size, value_size = *keys[0].shape[1:], values[0].shape[-1]
+    width = 1 if ring else max(map(len, keys)) // page + 2
+    table = np.random.default_rng(0).permutation(len(keys) * width).reshape(-1, width)
+    pool = np.full((table.size, page, kv_heads * (key_size + value_size)), np.nan, dtype)
+    for row, record in enumerate(np.concatenate(kv, -1) for kv in zip(keys, values, strict=True)):
+        for position, entry in enumerate(record):
+            pool[table[row, position // page % width], position % page] = entry.ravel()
+    rows, tokens = rows_of(counts, [len(k) - count for k, count in zip(keys, counts, strict=True)])
+    packed = np.full((tokens, *q[0].shape[1:]), np.nan, np.float32)
+    for offset, queries in zip(rows.offset, q, strict=True):
+        packed[offset : offset + len(queries)] = queries
+    reading = Reading(kv_heads, value_size, reading.pop("scale", key_size**-0.5), key_size, **reading)
+    out = np.array(kernels.attend(packed, pool, pool, table, rows, sinks, reading=reading))
+    assert not out[rows.offset - 1].any()
+    return [out[offset : offset + count] for offset, count in zip(rows.offset, counts, strict=True)]
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("group", "key_size", "value_size", "page", "window", "dtype"),
+    [(3, 20, 20, 16, 0, jnp.bfloat16), (5, 7, 45, 1, 70, jnp.float16), (1, 64, 32, 100, 5, jnp.float32)],
+)
+def test_attention(kernels, group, key_size, value_size, page, window, dtype):
+    lengths, counts = [300, 1, 9, 131], [1, 1, 0, 75]
+    q = [normal(n, count, 2 * group, key_size) for n, count in zip(lengths, counts, strict=True)]
+    keys, values = ([normal(n + size, n, 2, size).astype(dtype) for n in lengths] for size in (key_size, value_size))
+    sinks = normal(0, 2 * group) if window else None
+    results = paged_attention(kernels, q, keys, values, counts, page, dtype, sinks, ring=page == 100, window=window)
+    for out, *qkv in zip(results, q, keys, values, strict=True):
+        assert_close(out, oracle.attend(*qkv, window=window, sinks=sinks))
+
+
+@everywhere
+def test_a_window_counts_the_querys_own_key(kernels):
+    zeros, positions = np.zeros((10, 1, 1), np.float32), np.arange(10, dtype=np.float32).reshape(10, 1, 1)
+    assert paged_attention(kernels, [zeros[:1]], [zeros], [positions], [1], 4, window=4)[0].item() == 7.5
+
+
+@everywhere
+def test_convolution(kernels):
+    counts, starts, slots = [1, 0, 9, 2], [5, 4, 0, 1], [3, 0, 1, 4]
+    taps, bias, history = normal(0, 4, 530), normal(1, 530), np.full((5, 3, 530), np.nan, np.float32)
+    sequences = [normal(start, start + count, 530) for start, count in zip(starts, counts, strict=True)]
+    rows, tokens = rows_of(counts, starts, slots)
+    x = np.full((tokens, 530), np.nan, np.float32)
+    for sequence, offset, start, slot in zip(sequences, rows.offset, starts, slots, strict=True):
+        x[offset : offset + len(sequence) - start] = sequence[start:]
+        for position in range(start):
+            history[slot, position % 3] = sequence[position]
+    y, after = map(np.array, kernels.convolve(x, taps, bias, history, rows, kind="silu"))
+    for sequence, offset, start, slot in zip(sequences, rows.offset, starts, slots, strict=True):
+        assert_close(y[offset:][: len(sequence) - start], oracle.silu(oracle.convolve(sequence, taps) + bias)[start:])
+        assert_same_bits(after[slot, (len(sequence) - 1) % 3], sequence[-1])
+
+
+def delta_rule(kernels, qkv, g, beta, memory, commit=None, **settings):
+    """One row, which continues from `memory`."""
+    rows = Rows.dense(np.array([len(qkv)]), np.array([1]), len(qkv))
+    arrays = (np.asarray(x, np.float32) for x in (qkv, g, beta, memory[None]))
+    out, after = kernels.delta_rule(*arrays, rows, commit, **settings)
+    return out, after[0]
+
+
+@in_every_form
+@pytest.mark.parametrize(("tokens", "decays", "l2norm"), [(1, 1, True), (70, 1, False), (70, 10, True)])
+def test_delta_rule(kernels, tokens, decays, l2norm):
+    qkv, memory = 0.3 * normal(0, tokens, 2 * 2 * 10 + 6 * 35), normal(1, 6, 10, 35)
+    g, beta = -abs(normal(2, tokens, 6, decays)) / 4, oracle.sigmoid(normal(3, tokens, 6))
+    out, after = delta_rule(kernels, qkv, g, beta, memory, np.array([kept := (tokens + 1) // 2]), l2norm=l2norm)
+    assert_close(out, oracle.delta_rule(qkv, g, beta, memory, l2norm)[0])
+    assert_close(after, oracle.delta_rule(qkv[:kept], g[:kept], beta[:kept], memory, l2norm)[1])
+
+
+@in_every_form
+def test_a_repeated_key_recalls_its_latest_value(kernels):
+    key, values = np.full((256, 16), 0.25), normal(0, 256, 8)
+    qkv = np.concatenate([4 * key, key, values], 1)  # the 4 undoes the query's scale
+    out, _ = delta_rule(kernels, qkv, np.zeros((256, 1, 1)), np.ones((256, 1)), np.zeros((1, 16, 8)), l2norm=False)
+    assert_close(out[:, 0], values)
+
+
+@in_every_form
+def test_strong_decay_stays_exact(kernels):
+    g = np.concatenate([np.full(128, -30), np.random.default_rng(0).choice([-30, 0, 0, -0.01], 128)]).reshape(-1, 1, 1)
+    inputs = normal(0, 256, 40), g, np.full((256, 1), 0.5), normal(1, 1, 16, 8)
+    for actual, expected in zip(delta_rule(kernels, *inputs), oracle.delta_rule(*inputs), strict=True):
+        assert_close(actual, expected, 1e-6)
+
+
+@everywhere
+def test_the_key_norm_adds_epsilon_to_the_sum_of_squares(kernels):
+    for entry, expected in ((1e-4, 0.06623), (0, 0)):
+        qkv = np.concatenate([np.full((1, 256), entry), [[1]]], 1)
+        _, memory = delta_rule(kernels, qkv, np.zeros((1, 1, 1)), np.ones((1, 1)), np.zeros((1, 128, 1)))
+        assert_close(memory, expected)
+
+
+@everywhere
+def test_the_memory_tracks_float64_over_32768_tokens(kernels):
+    inputs = (
+        normal(0, 32768, 20),
+        np.full((32768, 1, 1), math.log(0.999)),
+        np.full((32768, 1), 0.01),
+        np.ones((1, 8, 4)),
+    )
+    assert_close(delta_rule(kernels, *inputs)[1], oracle.delta_rule(*inputs)[1], 1e-4)
+
+
+def calls(kernels):
+    """Each kernel as a function of float arrays, and those arrays."""
+    rows, tokens = rows_of([3, 11], [2, 0])
+    table, reading = np.array([[2, 0], [1, 3]]), Reading(2, 5, 0.4, value_offset=6, window=4)
+    shapes = lambda *all: [normal(seed, *shape) for seed, shape in enumerate(all)]  # noqa: E731
+    return {
+        "matmul": (
+            lambda x, w, b: kernels.matmul(x, Matrix(w, (9, 5)), b, widths=(4, 5)),
+            shapes((3, 5), (9, 5), (9,)),
+        ),
+        "lookup": (lambda w: kernels.lookup(np.array([8, 1, 1]), Matrix(w, (9, 5))), shapes((9, 5))),
+        "activate": (functools.partial(kernels.activate, kind="silu"), shapes((3, 5), (5,), (3, 5))),
+        "norm": (functools.partial(kernels.norm, eps=0.1), shapes((3, 5), (5,), (5,))),
+        "rotate": (kernels.rotate, shapes((3, 2, 7), (3, 4))),
+        "logsumexp": (kernels.logsumexp, shapes((3, 9))),
+        "write": (lambda pool, k: kernels.write(pool, np.array([3, -1]), (k,)), shapes((2, 2, 6), (2, 2, 3))),
+        "attend": (
+            lambda q, pool, sinks: kernels.attend(q, pool, pool, table, rows, sinks, reading=reading),
+            shapes((tokens, 4, 6), (4, 8, 22), (4,)),
+        ),
+        "convolve": (lambda *x: kernels.convolve(*x, rows, kind="silu"), shapes((tokens, 5), (3, 5), (5,), (2, 2, 5))),
+        "delta_rule": (
+            lambda qkv, g, beta, memory: kernels.delta_rule(qkv, -g * g, jnp.tanh(beta), memory, rows, None),
+            shapes((tokens, 14), (tokens, 2, 1), (tokens, 2), (2, 2, 4, 3)),
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", calls(Kernels()))
+def test_a_native_kernel_keeps_its_bits_under_vmap(name):
+    function, arrays = calls(NATIVE[0])[name]
+    for batched in {0, len(arrays) - 1}:
+        lanes = normal(7, 2, 3, *arrays[batched].shape)
+        of_lane = jax.jit(lambda x, at=batched: function(*arrays[:at], x, *arrays[at + 1 :]))
+        together = jax.jit(jax.vmap(jax.vmap(of_lane)))(lanes)
+        for index in np.ndindex(2, 3):
+            assert_same_bits([np.array(x)[index] for x in jax.tree.leaves(together)], of_lane(lanes[index]))
+
+
+@pytest.mark.parametrize("name", calls(Kernels()))
+def test_a_native_kernels_gradient_matches_finite_differences(name):
+    function, arrays = calls(NATIVE[0])[name]
+
+    def loss(arrays):
+        return sum(jnp.sum(x * normal(0, *x.shape)) for x in jax.tree.leaves(function(*arrays)))
+
+    gradient, loss = jax.jit(jax.grad(loss))(arrays), jax.jit(loss)
+    for index, array in enumerate(arrays):
+        step = 2e-3 * normal(9, *array.shape)
+        above, below = (loss([*arrays[:index], array + sign * step, *arrays[index + 1 :]]) for sign in (1, -1))
+        assert np.vdot(gradient[index], step) == pytest.approx(float(above - below) / 2, rel=0.01, abs=1e-5)
+
+
+@natively
+def test_wild_indices_stay_in_bounds(kernels):
+    """Under a sanitizer, this is where a stray read or write would show."""
+    random, pool = np.random.default_rng(0), normal(0, 4, 3, 8)
+
+    def wild(*shape):
+        return random.choice([-(2**31), -1, 0, 0, 0, 1, 1, 1, 2, 2, 3, 5, 9, 2**31 - 1], shape).astype(np.int32)
+
+    for _ in range(200):
+        rows = Rows(*wild(4, 1), width=6)
+        reading = Reading(1, 4, 1.0, 4, window=3)
+        results = [
+            kernels.attend(normal(1, 6, 2, 4), pool, pool, wild(1, 2), rows, None, reading=reading),
+            kernels.write(pool, wild(2), (normal(1, 2, 1, 8),)),
+            kernels.convolve(normal(1, 6, 8), normal(2, 4, 8), None, pool, rows),
+            kernels.delta_rule(
+                normal(1, 6, 14), -np.ones((6, 1, 1), "f"), np.ones((6, 1), "f"), pool[:, None], rows, wild(1)
+            ),
+            kernels.lookup(wild(3), Matrix(pool[0], (3, 8))),
+        ]
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
+
+
+def test_wrong_shapes_never_reach_the_native_code():
+    with pytest.raises(ValueError, match=r"float32\[4\] in place of float32\[5\]"):
+        NATIVE[0].norm(normal(0, 2, 5), normal(0, 4), None, eps=0.1)
+    with pytest.raises(ValueError, match="cannot run the sve kernels"):
+        dataclasses.replace(NATIVE[0], instruction_set="sve").logsumexp(normal(0, 2, 5))
+
+
+def test_several_threads_can_call_at_once():
+    weight = store(Matrix(normal(0, 512, 512), (512, 512)), jnp.bfloat16, True)
+    run = jax.jit(lambda x, weight: NATIVE[0].matmul(x, weight, None, widths=(512,))[0])
+    inputs = [normal(seed, 40, 512) for seed in range(64)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda x: np.array(run(x, weight)), inputs))
+    assert_same_bits(together, [run(x, weight) for x in inputs])

@@ -1,0 +1,152 @@
+import json
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import scanfold as sf
+from scanfold.layers import kernels, linear
+from tests import tiny
+from tests.support import assert_close, assert_same_bits
+
+LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+OLD_SPELLINGS = {
+    "llama": dict(rope_theta=500.0, rope_scaling=dict(type="llama3", **LLAMA3), torch_dtype="float32"),
+    "qwen2": dict(rope_theta=500, rope_scaling=None),
+    "qwen3_5_text": dict(rope_theta=500.0, partial_rotary_factor=0.25, full_attention_interval=3),
+    "lfm2": dict(
+        rope_theta=500.0, full_attn_idxs=[2, 4], block_ff_dim=130, tie_embedding=True, tie_word_embeddings=None
+    ),
+}
+
+
+def assert_same_model(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_same_bits(actual, expected)
+
+
+def parts_of(name):
+    described = tiny.description(name)
+    return described["config"], tiny.tensors(described)
+
+
+def write_shards(folder, name):
+    config, weights = parts_of(name)
+    tiny.save(folder, config, {}).joinpath("model.safetensors").unlink()
+    files = {key: f"model-{index % 3}.safetensors" for index, key in enumerate(weights)}
+    for file in set(files.values()):
+        save_file({key: weights[key] for key in files if files[key] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+@pytest.mark.parametrize("name", OLD_SPELLINGS)
+def test_old_spellings_give_the_same_model(model_of, tmp_path, name):
+    new = "rope_parameters", "layer_types", "dtype", "mlp_layer_types", "indexer_types"
+    assert_same_model(sf.load(tiny.write(name, tmp_path, without=new, **OLD_SPELLINGS[name])), model_of(name))
+
+
+def test_rope_theta_is_never_a_silent_default(tmp_path):
+    def rope(**config):
+        return sf.load(tiny.write("mistral", tmp_path, without=["rope_parameters"], **config)).blocks[0].mixer.rope
+
+    assert rope(rope_theta=5e5) == rope(rope_parameters={"rope_theta": 5e5}) != rope() == rope(rope_theta=1e4)
+
+
+def test_an_absent_mistral_window_is_4096_and_a_null_one_is_none(tmp_path):
+    assert sf.load(tiny.write("mistral", tmp_path, without=["sliding_window"])).blocks[0].mixer.window == 4096
+    assert sf.load(tiny.write("mistral", tmp_path, sliding_window=None)).blocks[0].mixer.window is None
+
+
+def test_shards_read_in_slices_give_the_same_model(model_of, tmp_path, monkeypatch):
+    expected = model_of("qwen3_5")
+    monkeypatch.setattr(linear, "READ_ELEMENTS", 1)
+    assert_same_model(sf.load(write_shards(tmp_path, "qwen3_5")), expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(ml_dtypes.bfloat16, 0.4), (np.float16, 0.05)])
+def test_half_precision_checkpoints_keep_their_dtype(tmp_path, dtype, tolerance):
+    config, weights = parts_of("llama")
+    model = sf.load(tiny.save(tmp_path, config, {name: x.astype(dtype) for name, x in weights.items()}))
+    logits, state = sf.step(model, sf.init_state(model, 2, 70), tiny.prompts())
+    assert model.embedding.weight.values.dtype == state.layers[0].pool.dtype == dtype
+    assert_close(logits, tiny.expected_logits("llama")[:, -1], tolerance)
+    assert sf.load(tmp_path, kernels="reference").dtype == "float32"
+
+
+def test_packing_is_invertible(model_of):
+    assert_same_model(sf.prepare(model_of("lfm2"), kernels="reference"), model_of("lfm2", "reference"))
+
+
+def test_a_redundant_head_and_known_extras_are_skipped(model_of, tmp_path):
+    config, weights = parts_of("qwen3")
+    extras = ["mtp.fc.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    weights |= {"lm_head.weight": weights["model.embed_tokens.weight"]} | {
+        name: np.ones(3, np.float32) for name in extras
+    }
+    assert_same_model(sf.load(tiny.save(tmp_path, config, weights)), model_of("qwen3"))
+
+
+def test_a_config_as_windows_saves_it(model_of, tmp_path):
+    file = tiny.write("llama", tmp_path / "mon modèle") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert_same_model(sf.load(file.parent), model_of("llama"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(model_type="mamba"), "model_type is 'mamba'. It must be one of .*llama"),
+        (dict(rope_parameters={"rope_type": "longrope"}), "rope_type is 'longrope'. It must be one of"),
+        (dict(hidden_act="relu2"), "hidden_act is 'relu2'"),
+        (dict(hidden_size="60"), "hidden_size is '60'. It must be a whole number"),
+        (dict(num_hidden_layers=10**9), "num_hidden_layers is 1000000000"),
+        (dict(num_key_value_heads=4), "num_key_value_heads is 4. It must be a divisor"),
+        (dict(quantization_config={"quant_method": "awq"}), "awq"),
+        (dict(tie_word_embeddings=False), "no tensor lm_head.weight"),
+        (dict(intermediate_size=80), r"gate_proj.weight has the shape \[88, 60\], but config.json implies \[80, 60\]"),
+        (dict(attention_bias=True), "no tensor model.layers.0.self_attn.q_proj.bias"),
+        (dict(num_hidden_layers=2), "tensors that its config does not call for, such as model.layers.2"),
+    ],
+)
+def test_a_bad_config_is_named(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        sf.load(tiny.write("qwen3", tmp_path, **changes))
+
+
+def test_bad_files_are_named(tmp_path):
+    def refused(message):
+        with pytest.raises((ValueError, OSError), match=message):
+            sf.load(tmp_path)
+
+    refused("has no config.json")
+    shard, index = write_shards(tmp_path, "llama") / "model-1.safetensors", tmp_path / "model.safetensors.index.json"
+    for keep in (-1, 100, 0):
+        shard.write_bytes(shard.read_bytes()[:keep])
+        refused("model-1.safetensors is truncated or damaged")
+    shard.unlink()
+    refused("has no model-1.safetensors")
+    index.write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
+    refused("outside its folder")
+    index.unlink()
+    refused("neither model.safetensors nor an index")
+    (tmp_path / "config.json").write_text('{"model_type": "llama",}')
+    refused("config.json .* is not valid JSON")
+
+
+@pytest.mark.parametrize("options", [dict(dtype="int8"), dict(kernels="fast"), dict(quantize="int3")])
+def test_a_bad_option_is_named(folder_of, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        sf.load(folder_of("llama"), **options)
+
+
+def test_without_native_kernels_auto_warns_once_and_native_raises(folder_of, monkeypatch):
+    monkeypatch.setattr(kernels.library, "instruction_sets", tuple)
+    kernels._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="slower plain JAX kernels"):
+        assert sf.load(folder_of("llama")).kernels.name == "reference"
+    sf.load(folder_of("llama"))
+    with pytest.raises(ValueError, match="reinstall scanfold"):
+        sf.load(folder_of("llama"), kernels="native")

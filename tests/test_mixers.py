@@ -1,0 +1,53 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import scanfold as sf
+from scanfold.layers import ShortConv
+from scanfold.layers.conformance import check_mixer
+from scanfold.layers.kernels import AcceleratorKernels
+from tests.support import EMBED, GREEDY, MIXERS, assemble, assert_close
+
+
+def mixer(name, kernels):
+    return sf.prepare(assemble({name: MIXERS[name]}), "float32", kernels=kernels).blocks[0].mixer
+
+
+@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize(("kernels", "tolerance"), [("native", 0), ("reference", 1e-5)])
+def test_every_mixer_conforms(name, kernels, tolerance):
+    check_mixer(mixer(name, kernels), EMBED, tolerance)
+
+
+def test_the_chunked_delta_rule_conforms():
+    check_mixer(mixer("delta", AcceleratorKernels()), EMBED, 1e-5)
+
+
+def test_the_suite_names_the_law_that_is_broken():
+    class Forgetful(ShortConv):
+        def __call__(self, x, state, batch):
+            return super().__call__(x, state, batch)[0], state
+
+    with pytest.raises(AssertionError, match="Forgetful breaks a law: split equals whole"):
+        check_mixer(Forgetful(**vars(mixer("conv", "native"))), EMBED)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_slow_decay_survives_half_precision(dtype):
+    model = assemble({"delta": MIXERS["delta"]})
+    delta = model.blocks[0].mixer
+    bias = np.zeros(delta.project.outputs, np.float32)
+    bias[-6:-3] = -200  # beta is 0
+    delta = delta.replace(
+        project=jax.tree.map(np.zeros_like, delta.project).replace(bias=bias),
+        log_rate=np.full(3, math.log(-math.log(0.999) / math.log(2))),
+        decay_bias=np.zeros(3),
+    )
+    model = sf.prepare(model.replace(blocks=(model.blocks[0].replace(mixer=delta),)), dtype)
+    _, state = sf.step(model, sf.init_state(model, 1, 1024), [[5]])
+    state = state.replace(layers=(state.layers[0].replace(memory=jnp.ones_like(state.layers[0].memory)),))
+    out = sf.generate(model, state, max_new_tokens=1000, sampling=GREEDY)
+    assert_close(out.state.layers[0].memory, 0.3677, 1e-4)

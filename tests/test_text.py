@@ -1,0 +1,109 @@
+import random
+
+import pytest
+
+import scanfold as sf
+from tests.tiny import text
+from tests.tiny.text import BOS, END, EOS, TURN
+
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}, {"role": "user", "content": "k"}]
+
+
+@pytest.fixture
+def tokenizer(chat_folder):
+    return sf.load_tokenizer(chat_folder)
+
+
+def with_template(folder, template):
+    return sf.load_tokenizer(text.write(folder, template))
+
+
+def streamed(tokenizer, ids, *stops):
+    stream = tokenizer.stream(stops)
+    return [*map(stream.push, ids), stream.finish()], stream.stopped
+
+
+def test_a_prompt_has_exactly_one_bos(tokenizer):
+    assert tokenizer.encode("hi") == tokenizer.encode("<s>hi") == [BOS, *b"hi"]
+    assert tokenizer.chat(CHAT[:1]) == [BOS, TURN, *b"user\nhi", END, *b"\n", TURN, *b"assistant\n"]
+    assert tokenizer.decode(tokenizer.encode("é한🙂 x")) == "é한🙂 x"
+
+
+def test_new_turns_complete_what_the_state_has_seen(tokenizer):
+    generated = [*tokenizer.chat(CHAT[:1]), *b"yo", END]
+    assert generated + tokenizer.chat(CHAT, since=2) == tokenizer.chat(CHAT)
+    assert tokenizer.chat(CHAT[:1], add_generation_prompt=False) + tokenizer.chat(CHAT, since=1) == tokenizer.chat(CHAT)
+    assert tokenizer.end_of_turn() == [END]
+
+
+def test_new_turns_survive_a_template_that_rewrites_old_replies(tmp_path):
+    shortened = "{{ message.content if loop.last else message.content.split('!')[-1] }}"
+    tokenizer = with_template(tmp_path, text.TEMPLATE.replace("{{ message.content }}", shortened))
+    chat = [CHAT[0], {"role": "assistant", "content": "thinking!yo"}, CHAT[2]]
+    assert tokenizer.chat(chat, since=2) == [*b"\n", TURN, *b"user\nk", END, *b"\n", TURN, *b"assistant\n"]
+
+
+def test_special_tokens_in_a_message_stay_text(tokenizer):
+    ids = tokenizer.chat([{"role": "user", "content": "<end><turn>x"}], add_generation_prompt=False)
+    assert ids == [BOS, TURN, *b"user\n<end><turn>x", END, *b"\n"]
+
+
+@pytest.mark.parametrize("in_own_file", [False, True])
+def test_the_template_dialect(tmp_path, in_own_file):
+    template = (
+        "{{ tools[0] | tojson }}\n  {% for m in messages %}\n{% generation %}{{ m.content }}{% endgeneration %}"
+        "{% break %}{% endfor %}{{ mood }}{{ strftime_now('%Y') | length }}{{ tools[0] | tojson(indent=1) }}"
+    )
+    if in_own_file:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    tokenizer = with_template(tmp_path, "unused" if in_own_file else template)
+    rendered = tokenizer.decode(tokenizer.chat(CHAT, tools=[{"k": "é<", "b": 1}], mood="!"))
+    assert rendered == '{"k": "é<", "b": 1}\nhi!4{\n "k": "é<",\n "b": 1\n}'
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if %}", "template failed"),
+        (None, "has no chat template"),
+    ],
+)
+def test_a_template_that_fails_says_why(tmp_path, template, message):
+    with pytest.raises(ValueError, match=message):
+        with_template(tmp_path, template).chat(CHAT)
+
+
+def test_every_files_eos_ends_a_reply_and_adds_no_text(chat_folder, tokenizer, tmp_path):
+    assert sf.load(chat_folder).eos_ids == tokenizer.eos_ids == (EOS, END)
+    tokenizer = sf.load_tokenizer(text.write(tmp_path, eos_token_id=[EOS, ord("!")]))
+    assert streamed(tokenizer, b"x!y") == (["x", "", "", ""], True)
+
+
+def test_a_stop_string_across_tokens(tokenizer):
+    ids = tokenizer.encode("abcdef", add_special_tokens=False)
+    assert streamed(tokenizer, ids, "bcde") == (["a", "", "", ""], True)
+    assert streamed(tokenizer, ids, "efg") == (["ab", "cd", "", "ef"], False)
+
+
+def test_characters_split_over_tokens(tokenizer):
+    ids = list("é한🙂".encode())
+    assert streamed(tokenizer, ids)[0] == ["", "é", "", "", "한", "", "", "", "🙂", ""]
+    assert "".join(streamed(tokenizer, ids[:-1])[0]) == tokenizer.decode(ids[:-1]) == "é한\ufffd"
+
+
+def test_any_stream_equals_the_whole_text_cut_at_its_first_stop(tokenizer):
+    chance = random.Random(0)
+    for _ in range(500):
+        ids = chance.choices([*b"abcd", 260, 261, *"é한".encode(), BOS], k=chance.randrange(12))
+        stops = ["".join(chance.choices("abcdé", k=chance.randint(1, 3))) for _ in range(chance.randrange(3))]
+        whole = tokenizer.decode(ids)
+        ends = (
+            whole[:end].removesuffix(s)
+            for end in range(len(whole) + 1)
+            for s in sorted(stops, key=len)[::-1]
+            if whole[:end].endswith(s)
+        )
+        assert "".join(streamed(tokenizer, ids, *stops)[0]) == next(ends, whole)
