@@ -34,6 +34,7 @@ class State(struct.PyTreeNode):
     layers: tuple[Any, ...]  # one state for each block
     vocab_size: int = static()
     kernels: Any = static()  # those of the model that made it, for `sample`, which is given no model
+    positions: int | None = static(default=None)  # how many the model has, if it learned them
 
     @property
     def batch(self) -> int:
@@ -42,6 +43,11 @@ class State(struct.PyTreeNode):
     @property
     def max_len(self) -> int:
         return self.tokens.shape[-1]
+
+    @property
+    def room(self) -> int:
+        """The most tokens that a row can hold."""
+        return min(self.max_len, self.positions or self.max_len)
 
     @property
     def drafts(self) -> int:

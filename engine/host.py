@@ -7,23 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer
 
-
-def peek(x: Any) -> np.ndarray | None:
-    """A copy of `x`, or None if it is traced or on an accelerator, where reading it would stall the device.
-
-    A copy, because a view of a JAX array blocks its donation, and JAX may read a NumPy array after its owner reuses it.
-    """
-    if isinstance(x, Tracer) or (isinstance(x, jax.Array) and any(d.platform != "cpu" for d in x.devices())):
-        return None
-    if isinstance(x, list | tuple) and is_traced(x):
-        return None
-    return np.array(x)
-
-
-def is_traced(tree: Any) -> bool:
-    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
+from scanfold.cache.checks import is_traced, peek
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanfold.cache import State
-from scanfold.engine.host import is_traced, peek, per_row
+from scanfold.cache.checks import is_traced, peek
+from scanfold.engine.host import per_row
 
 Tokens = ArrayLike | Sequence[Sequence[int]]
 
@@ -71,12 +72,16 @@ def check_room(state: State, prompt: Any, new_tokens: Any = 0) -> None:
         return
     seen, prompt, new_tokens = np.broadcast_arrays(0 if seen is None else seen, prompt, new_tokens)
     needed = seen.astype(np.int64) + prompt + new_tokens
-    if needed.max() > state.max_len:
+    if needed.max() > state.room:
         row = int(needed.argmax())
         shares = ((seen[row], "already seen"), (prompt[row], "in the prompt"), (new_tokens[row], "to generate"))
         raise ValueError(
             f"Row {row} needs {needed[row]} tokens ({', '.join(f'{n} {what}' for n, what in shares if n)}) "
-            f"but max_len is {state.max_len}. Raise max_len, or use fewer tokens."
+            + (
+                f"but max_len is {state.max_len}. Raise max_len, or use fewer tokens."
+                if state.room == state.max_len
+                else f"but this model has only {state.room} positions. Use fewer tokens."
+            )
         )
 
 

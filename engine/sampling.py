@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache import State
-from scanfold.engine.host import is_traced, peek
+from scanfold.cache.checks import is_traced, peek
 from scanfold.layers.kernels.reference.draw import Options
 
 MAX_BIASES = 1024

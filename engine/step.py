@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from scanfold.cache import Batch, Error, Rows, Size, State
 from scanfold.cache.batch import Intercept, where
+from scanfold.cache.checks import peek
 from scanfold.cache.ring import keep_latest
-from scanfold.engine.host import jit_with_state, peek, whole_number
+from scanfold.engine.host import jit_with_state, whole_number
 from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_prompt
 from scanfold.layers import Model
 
@@ -39,6 +40,7 @@ def _empty(model: Model, size: Size) -> State:
         layers=tuple(block.mixer.init_state(size) for block in model.blocks),
         vocab_size=model.vocab_size,
         kernels=model.kernels,
+        positions=model.positions.outputs if model.positions else None,
     )
 
 
@@ -49,7 +51,7 @@ def _admit(state: State, tokens: Array, rows: Rows) -> tuple[State, Rows]:
     bad_token = (bad & (row == jnp.arange(len(rows.slot))[:, None])).any(axis=1)
     errors = (
         state.errors[rows.slot]
-        | jnp.where(rows.end > state.max_len, int(Error.OVERFLOW), 0)
+        | jnp.where(rows.end > state.room, int(Error.OVERFLOW), 0)
         | jnp.where(bad_token, int(Error.BAD_TOKEN), 0)
         | jnp.where((rows.count < 0) | (rows.count > rows.width), int(Error.BAD_LENGTH), 0)
     )

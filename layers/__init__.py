@@ -1,14 +1,51 @@
-"""Layers as values, from which every family is assembled, and from which you can assemble your own."""
+"""Layers as values, from which every family is assembled, and the core operators on plain arrays."""
 
 from scanfold.layers.attention import Attention
 from scanfold.layers.block import Block
 from scanfold.layers.gated_delta import GatedDelta
+from scanfold.layers.kernels.reference.experts import Routing
 from scanfold.layers.layer import Layer, Mixer
 from scanfold.layers.linear import Linear
+from scanfold.layers.mla import MLA, Indexer
 from scanfold.layers.mlp import MLP
 from scanfold.layers.model import Model
+from scanfold.layers.moe import MoE
 from scanfold.layers.norm import Norm
+from scanfold.layers.operators.attention import apply_rope, attend, paged_attend, rms_norm, slot_attend
+from scanfold.layers.operators.int8 import Int8Weight
+from scanfold.layers.operators.mla import MLAWeights, calibrate_mla, mla_attend, mla_preprocess
+from scanfold.layers.operators.recurrent import DeltaState, causal_conv, gated_delta_rule, gated_short_conv
 from scanfold.layers.rope import Rope
 from scanfold.layers.short_conv import ShortConv
 
-__all__ = ["MLP", "Attention", "Block", "GatedDelta", "Layer", "Linear", "Mixer", "Model", "Norm", "Rope", "ShortConv"]
+__all__ = [
+    "MLA",
+    "MLP",
+    "Attention",
+    "Block",
+    "DeltaState",
+    "GatedDelta",
+    "Indexer",
+    "Int8Weight",
+    "Layer",
+    "Linear",
+    "MLAWeights",
+    "Mixer",
+    "MoE",
+    "Model",
+    "Norm",
+    "Rope",
+    "Routing",
+    "ShortConv",
+    "apply_rope",
+    "attend",
+    "calibrate_mla",
+    "causal_conv",
+    "gated_delta_rule",
+    "gated_short_conv",
+    "mla_attend",
+    "mla_preprocess",
+    "paged_attend",
+    "rms_norm",
+    "slot_attend",
+]

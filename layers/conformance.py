@@ -1,6 +1,5 @@
 """The laws that every mixer obeys. Caching, batching and speculation rely on nothing else."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache import Batch, Paged, Rows, Size
+from scanfold.cache.slots import is_paged, map_slotted
 from scanfold.layers.layer import Mixer
 
 SIZE = Size(slots=3, max_len=80, pages=60, page_size=4, drafts=4, dtype=jnp.float32)
@@ -26,12 +26,6 @@ class Chunk(NamedTuple):
 @jax.jit
 def _mix(mixer: Mixer, x: Array, state: Any, rows: Rows, table: Array, accepted: Array, commit: Array) -> Any:
     return mixer(x, state, Batch(rows, table, len(x), SIZE.max_len, accepted, commit))
-
-
-def map_slotted(function: Callable[[Any], Any], state: Any) -> Any:
-    return jax.tree.map(
-        lambda x: x if isinstance(x, Paged) else function(x), state, is_leaf=lambda x: isinstance(x, Paged)
-    )
 
 
 class Trial:
@@ -86,7 +80,7 @@ def padding_is_inert(trial: Trial) -> None:
     after = trial.check(before, {1: Chunk(trial.b, 9, 20)}, padding=np.nan)
     jax.tree.map(np.testing.assert_array_equal, after, trial.check(before, {1: Chunk(trial.b, 9, 20)}, padding=3))
     idle = [map_slotted(lambda x: x[::2], state) for state in (before, after)]
-    for old, new in zip(*(jax.tree.leaves(x, lambda x: isinstance(x, Paged)) for x in idle), strict=True):
+    for old, new in zip(*(jax.tree.leaves(x, is_paged) for x in idle), strict=True):
         if isinstance(old, Paged):
             old, new = old.pool[trial.table[::2]], new.pool[trial.table[::2]]
         np.testing.assert_array_equal(old, new)

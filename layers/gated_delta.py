@@ -20,10 +20,14 @@ class GatedDelta(Layer):
     project: Linear  # parts qkv, z (the output's gate), b (the write strength) and a (the decay)
     taps: Array  # [K, q | k | v]
     log_rate: Array  # [heads]
-    decay_bias: Array  # [heads]
+    decay_bias: Array  # [heads], or [heads * key size] for a decay per channel
     norm: Norm  # over each value head
     out: Linear
     key_size: int = static()
+    gate: str = static(default="silu")  # the activation of z
+    max_beta: float = static(default=1.0)
+    expand_gate: Linear | None = None  # for a z of low rank
+    expand_decay: Linear | None = None  # for an a of low rank
 
     @classmethod
     def init(
@@ -49,8 +53,10 @@ class GatedDelta(Layer):
     def __call__(self, x: Array, state: Delta, batch: Batch) -> tuple[Array, Delta]:
         kernels, rows, parts = self.kernels, batch.rows, self.project.split(x)
         qkv, history = kernels.convolve(parts["qkv"], self.taps, None, state.conv.inputs, rows, kind="silu")
-        g = batch.tap("log_decay", self._log_decay(parts["a"]))
-        beta = batch.tap("beta", kernels.activate(parts["b"], kind="sigmoid"))
+        z = self.expand_gate(parts["z"]) if self.expand_gate else parts["z"]
+        a = self.expand_decay(parts["a"]) if self.expand_decay else parts["a"]
+        g = batch.tap("log_decay", self._log_decay(a))
+        beta = batch.tap("beta", self.max_beta * kernels.activate(parts["b"], kind="sigmoid"))
 
         memory = state.memory
         if batch.accepted is not None:
@@ -59,7 +65,7 @@ class GatedDelta(Layer):
             state = state.logging((qkv, g, beta), rows)
         y, memory = kernels.delta_rule(qkv, g, beta, memory, rows, batch.commit)
 
-        y = kernels.activate(parts["z"], None, self.norm(y.reshape(len(x), -1)), kind="silu")
+        y = kernels.activate(z, None, self.norm(y.reshape(len(x), -1)), kind=self.gate)
         return self.out(y), state.replace(memory=memory, conv=Conv(history))
 
     def _log_decay(self, a: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from scanfold.cache.batch import Batch, static
@@ -16,12 +17,20 @@ class MLP(Layer):
     up: Linear  # parts gate and up, or none
     down: Linear
     activation: str = static(default="silu")
+    clamped: tuple[float, float] | None = static(default=None)  # the limit and the sharpness of a clamped SwiGLU
 
     @classmethod
-    def init(cls, key: Array, embed: int, width: int) -> MLP:
+    def init(cls, key: Array, embed: int, width: int, experts: int | None = None) -> MLP:
         first, second = jax.random.split(key)
-        return cls(Linear.init(first, embed, {"gate": width, "up": width}), Linear.init(second, width, embed))
+        up = Linear.init(first, embed, {"gate": width, "up": width}, groups=experts)
+        return cls(up, Linear.init(second, width, embed, groups=experts))
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        gate, up = self.up.split(x).values() if self.up.parts else (self.up(x), None)
-        return self.down(self.kernels.activate(gate, None, up, kind=self.activation))
+    def __call__(self, x: Array, batch: Batch, experts: Array | None = None) -> Array:
+        """A stack of experts takes each token's `experts [tokens, k]`, and gives `[tokens, k, embed]`."""
+        gate, up = self.up.split(x, experts).values() if self.up.parts else (self.up(x, experts), None)
+        if self.clamped and up is not None:
+            limit, sharpness = self.clamped
+            gate = jnp.minimum(gate, limit)
+            gate = self.kernels.activate(sharpness * gate, None, gate, kind="sigmoid")
+            return self.down(self.kernels.activate(jnp.clip(up, -limit, limit) + 1, None, gate), experts)
+        return self.down(self.kernels.activate(gate, None, up, kind=self.activation), experts)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Batch, static
@@ -23,6 +24,9 @@ class Model(Layer):
     blocks: tuple[Block, ...]
     norm: Norm
     head: Linear | None = None  # None when the embedding serves as the head
+    positions: Linear | None = None  # [positions, embed], learned; no sequence can be longer
+    embed_scale: float | None = static(default=None)
+    logit_cap: float | None = static(default=None)
     dtype: str = static(default="float32")  # of the matrices and of cached keys and values
     eos_ids: tuple[int, ...] = static(default=())
     context: int | None = static(default=None)  # the length that it was trained for
@@ -44,10 +48,13 @@ class Model(Layer):
     def embed(self, tokens: Array) -> Array:
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
         tokens = jnp.asarray(tokens)
-        return self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1)
+        x = self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1)
+        return x * np.array(self.embed_scale, jnp.dtype(self.dtype)).item() if self.embed_scale else x
 
     def __call__(self, x: Array, states: tuple[Any, ...], batch: Batch) -> tuple[Array, tuple[Any, ...]]:
         """The final hidden vectors of packed embeddings `x [tokens, embed]`, and each block's new state."""
+        if self.positions:
+            x = self.kernels.activate(x, self.positions.lookup(jnp.maximum(batch.positions, 0)))
         x, new_states = batch.tap("embedding", x), []
         for index, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
             x, state = block(x, state, batch.within(f"blocks.{index}"))
@@ -55,7 +62,11 @@ class Model(Layer):
         return batch.tap("hidden", self.norm(x)), tuple(new_states)
 
     def logits(self, hidden: Array) -> Array:
-        return (self.head or self.embedding)(hidden)
+        logits = (self.head or self.embedding)(hidden)
+        if not self.logit_cap:
+            return logits
+        cap = jnp.full(self.vocab_size, self.logit_cap, jnp.float32)
+        return self.kernels.activate(logits * (1 / self.logit_cap), None, cap, kind="tanh")
 
     def logprobs(self, logits: Array, tokens: Array) -> Array:
         """The log-probability of `tokens [...]` under `logits [..., vocab]`."""

@@ -48,6 +48,10 @@ class Rope:
         """`[tokens, size]`: the cosines and then the sines, in float32 whatever the model's dtype."""
         return kernels.rotation(positions, jnp.asarray(np.array(self.frequencies, np.float32)), factor=self.factor)
 
+    def shared_table(self, batch: Batch, kernels: Kernels) -> Array:
+        """The table of the batch's positions, which is computed once for all layers."""
+        return batch.once(self, lambda: self.table(batch.positions, kernels))
+
     def __call__(self, x: Array, batch: Batch, kernels: Kernels) -> Array:
         """Rotate packed `x [tokens, heads, size or more]`."""
-        return kernels.rotate(x, batch.once(self, lambda: self.table(batch.positions, kernels)))
+        return kernels.rotate(x, self.shared_table(batch, kernels))

@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+Rearrange = Callable[[np.ndarray], np.ndarray]
+
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -25,11 +27,17 @@ class Stored:
     def __getitem__(self, rows: np.ndarray) -> Stored:
         return Stored((len(rows), *self.shape[1:]), self.dtype, lambda begin, end: self.whole()[rows[begin:end]])
 
-    def map(self, rearrange: Callable[[np.ndarray], np.ndarray]) -> Stored:
-        """Reshaped, sliced or transposed, once it is read."""
-        # Elements of no bytes give the shape for free, even where `rearrange` copies.
-        shape = rearrange(np.empty(self.shape, np.dtype([]))).shape
-        return Stored(shape, self.dtype, lambda begin, end: rearrange(self.whole())[begin:end])
+    def _shape_after(self, rearrange: Rearrange) -> tuple[int, ...]:
+        return rearrange(np.broadcast_to(np.uint8(0), self.shape)).shape
+
+    def view(self, rearrange: Rearrange) -> Stored:
+        """Reshaped or transposed, by a function that copies nothing."""
+        return Stored(self._shape_after(rearrange), self.dtype, lambda begin, end: rearrange(self.whole())[begin:end])
+
+    def each(self, rearrange: Rearrange) -> Stored:
+        """Rearranged within each row, by a function that leaves the first axis alone."""
+        shape = dataclasses.replace(self, shape=(1, *self.shape[1:]))._shape_after(rearrange)
+        return Stored((self.shape[0], *shape[1:]), self.dtype, lambda begin, end: rearrange(self.read(begin, end)))
 
 
 def concatenate(tensors: Sequence[Any]) -> Any:
@@ -45,3 +53,7 @@ def concatenate(tensors: Sequence[Any]) -> Any:
         return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces])
 
     return Stored((edges[-1], *tensors[0].shape[1:]), dtype, read)
+
+
+def stack(tensors: Sequence[Any]) -> Any:
+    return concatenate([x.view(lambda x: x[None]) if isinstance(x, Stored) else x[None] for x in tensors])

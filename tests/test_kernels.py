@@ -15,7 +15,7 @@ from scanfold.layers import Rope
 from scanfold.layers.kernels import AcceleratorKernels, Kernels
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.kernels.reference.attention import Reading
-from scanfold.layers.linear import store
+from scanfold.layers.storage import store
 from tests import oracle
 from tests.support import KERNELS, NATIVE, assert_close, assert_same_bits
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import scanfold as sf
-from scanfold.layers import kernels, linear
+from scanfold.layers import kernels, storage
 from tests import tiny
 from tests.support import assert_close, assert_same_bits
 
@@ -62,7 +62,7 @@ def test_an_absent_mistral_window_is_4096_and_a_null_one_is_none(tmp_path):
 
 def test_shards_read_in_slices_give_the_same_model(model_of, tmp_path, monkeypatch):
     expected = model_of("qwen3_5")
-    monkeypatch.setattr(linear, "READ_ELEMENTS", 1)
+    monkeypatch.setattr(storage, "READ_ELEMENTS", 1)
     assert_same_model(sf.load(write_shards(tmp_path, "qwen3_5")), expected)
 
 

@@ -1,9 +1,9 @@
 """LFM2: gated short convolutions, with a few layers of full attention."""
 
-from scanfold.engine.models import parts
+from scanfold.engine.models import experts, parts
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.weights import Weights
-from scanfold.layers import MLP, Attention, Block, Linear, Model, ShortConv
+from scanfold.layers import MLP, Attention, Block, Linear, Model, MoE, ShortConv
 
 MLP_NAMES = "w1", "w3", "w2"
 
@@ -31,7 +31,14 @@ def _mlp(config: Config, weights: Weights) -> MLP:
     return parts.mlp(config, weights, width, names=MLP_NAMES)
 
 
-def lfm2(config: Config, weights: Weights) -> Model:
+def _moe(config: Config, weights: Weights) -> MoE:
+    renormalise, scale = config.flag("norm_topk_prob", default=True), config.number("routed_scaling_factor", default=1)
+    routing = experts.routing(config, sigmoid=True, renormalise=renormalise, eps=1e-6, scale=scale)
+    bias = weights.array("expert_bias", experts.count(config)) if config.flag("use_expert_bias", default=True) else None
+    return experts.moe(config, weights, routing, MLP_NAMES).replace(choice_bias=bias)
+
+
+def _assemble(config: Config, weights: Weights, dense_layers: int) -> Model:
     config = config.defaults(rope_theta=1e6, norm_eps=1e-5, tie_word_embeddings=True, num_key_value_heads=8)
     full = range(config.layers) if config.get("full_attn_idxs") is None else config.indices("full_attn_idxs")
     kinds = config.kinds(
@@ -40,8 +47,15 @@ def lfm2(config: Config, weights: Weights) -> Model:
 
     def block(index: int, layer: Weights) -> Block:
         mixer = _conv(config, layer / "conv") if kinds[index] == "conv" else _attention(config, layer / "self_attn")
-        return parts.block(
-            config, layer, mixer, _mlp(config, layer / "feed_forward"), names=("operator_norm", "ffn_norm")
-        )
+        mlp = (_mlp if index < dense_layers else _moe)(config, layer / "feed_forward")
+        return parts.block(config, layer, mixer, mlp, names=("operator_norm", "ffn_norm"))
 
     return parts.model(config, weights, block, final_norm="embedding_norm")
+
+
+def lfm2(config: Config, weights: Weights) -> Model:
+    return _assemble(config, weights, config.layers)
+
+
+def lfm2_moe(config: Config, weights: Weights) -> Model:
+    return _assemble(config, weights, config.size("num_dense_layers", default=2, least=0))

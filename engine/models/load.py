@@ -5,7 +5,19 @@ from collections.abc import Callable
 import jax
 from jax.typing import DTypeLike
 
-from scanfold.engine.models import lfm2, llama, qwen, qwen3_5
+from scanfold.engine.models import (
+    deepseek,
+    gemma3,
+    glm,
+    gpt2,
+    gpt_oss,
+    kimi_linear,
+    lfm2,
+    llama,
+    olmo_hybrid,
+    qwen,
+    qwen3_5,
+)
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.prepare import DTYPES, check_options, dtype_name, prepare
 from scanfold.engine.models.weights import Weights, read_tensors
@@ -17,13 +29,28 @@ from scanfold.layers.kernels import Kernels, choose_kernels
 Family = Callable[[Config, Weights], Model]
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "gemma3": gemma3.gemma3,
+    "gemma3_text": gemma3.gemma3,
+    "glm4_moe_lite": glm.glm4_moe_lite,
+    "glm_moe_dsa": glm.glm_moe_dsa,
+    "gpt2": gpt2.gpt2,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "kimi_linear": kimi_linear.kimi_linear,
     "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "olmo_hybrid": olmo_hybrid.olmo_hybrid,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
 }
 
 
@@ -32,7 +59,7 @@ def read_config(values: dict) -> tuple[Family, Config]:
     outer = Config(values)
     family = FAMILIES[outer.choice("model_type", among=FAMILIES)]
     if outer.get("quantization_config"):
-        outer.reject("quantization_config", "absent: use an unquantised checkpoint")
+        outer.section("quantization_config").choice("quant_method", among=("fp8", "mxfp4"))
     return family, Config(values | outer.section("text_config").values)
 
 
@@ -54,7 +81,7 @@ def load(
     dtype, chosen = None if dtype is None else dtype_name(dtype), choose_kernels(kernels)
     source = Source(name_or_folder)
     family, config = read_config(source.json("config.json", required=True))
-    weights = Weights(read_tensors(source))
+    weights = Weights(read_tensors(source), config.section("quantization_config"))
     model = family(config, weights)
     weights.check_all_used()
     saved = model.embedding.weight.values.dtype.name

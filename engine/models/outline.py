@@ -18,6 +18,10 @@ from scanfold.layers.stored import Stored
 class Implied(Weights):
     """Has whatever tensor a family asks for, full of zeros that take no memory."""
 
+    def _is_fp8(self, name: str) -> bool:
+        left_alone = "embed_tokens.weight", "lm_head.weight", "gate.weight", "weights_proj.weight"
+        return self.quantisation.get("quant_method") == "fp8" and name not in left_alone
+
     def stored(self, name: str, *shape: int, dtypes: tuple[np.dtype, ...] = FLOATS) -> Stored:
         zeros = np.broadcast_to(np.zeros((), dtypes[0]), shape)
         return self.tensors.setdefault(
@@ -25,17 +29,20 @@ class Implied(Weights):
         )
 
 
+def _assemble(config: dict[str, Any]) -> tuple[Model, Weights]:
+    family, settings = read_config(config)
+    weights = Implied({}, settings.section("quantization_config"))
+    return family(settings, weights), weights
+
+
 def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """The tensors of a checkpoint with this config."""
-    (family, settings), weights = read_config(config), Implied({})
-    family(settings, weights)
-    return {name: tensor.shape for name, tensor in weights.tensors.items()}
+    return {name: tensor.shape for name, tensor in _assemble(config)[1].tensors.items()}
 
 
 def outline(config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str | Kernels = "auto") -> Model:
     """What `load` would return, with a `jax.ShapeDtypeStruct` for each leaf. No weights are allocated."""
-    family, settings = read_config(config)
-    model = family(settings, Implied({}))
+    model, _ = _assemble(config)
     return jax.eval_shape(
         lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, None, kernels)
     )

@@ -8,6 +8,7 @@ from scanfold.layers import MLP, Attention, Block, Linear, Mixer, Model, Norm
 from scanfold.layers.block import FeedForward
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
 ReadNorm = Callable[[Config, Weights, int], Norm]
 
 
@@ -31,7 +32,7 @@ def mlp(
     weights: Weights,
     width: int | None = None,
     bias: bool = False,
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    names: tuple[str, str, str] = MLP_NAMES,
 ) -> MLP:
     width = width or config.size("intermediate_size")
     gate, up = (weights.linear(name, width, config.embed, bias) for name in names[:2])

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from scanfold.layers import Layer, Model
 from scanfold.layers.kernels import Kernels, choose_kernels
 from scanfold.layers.kernels.matrix import Matrix
-from scanfold.layers.linear import store
+from scanfold.layers.storage import store
 
 DTYPES = ("float32", "bfloat16", "float16")
 

@@ -1,9 +1,9 @@
-"""Qwen2 and Qwen3."""
+"""Qwen2 and Qwen3, dense and with experts."""
 
-from scanfold.engine.models import parts
+from scanfold.engine.models import experts, parts
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.weights import Weights
-from scanfold.layers import Block, Model
+from scanfold.layers import Block, Model, MoE
 
 
 def _windows(config: Config, first_sliding: int) -> list[int | None]:
@@ -29,3 +29,23 @@ def qwen2(config: Config, weights: Weights) -> Model:
 
 def qwen3(config: Config, weights: Weights) -> Model:
     return _dense(config.defaults(head_dim=128), weights, parts.attention_bias(config), parts.norm)
+
+
+def is_sparse(config: Config, index: int) -> bool:
+    step = config.size("decoder_sparse_step", default=1)
+    return index not in config.indices("mlp_only_layers") and (index + 1) % step == 0
+
+
+def moe(config: Config, weights: Weights, renormalise: bool) -> MoE:
+    return experts.moe(config, weights, experts.routing(config, renormalise=renormalise))
+
+
+def qwen3_moe(config: Config, weights: Weights) -> Model:
+    windows, renormalise = _windows(config, 0), config.flag("norm_topk_prob")
+
+    def block(index: int, layer: Weights) -> Block:
+        mixer = parts.attention(config, layer / "self_attn", windows[index], parts.attention_bias(config), parts.norm)
+        mlp = moe(config, layer / "mlp", renormalise) if is_sparse(config, index) else parts.mlp(config, layer / "mlp")
+        return parts.block(config, layer, mixer, mlp)
+
+    return parts.model(config, weights, block)

@@ -12,8 +12,10 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from scanfold.engine.models.config import Config
 from scanfold.engine.source import Source
 from scanfold.layers import Linear
+from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.stored import Stored
 
 DTYPES = {
@@ -70,6 +72,7 @@ class Weights:
     """A view of the tensors under one prefix: `weights / "mlp"` goes a level deeper."""
 
     tensors: dict[str, Stored]
+    quantisation: Config
     prefix: str = ""
     used: set[str] = dataclasses.field(default_factory=set)
 
@@ -112,8 +115,30 @@ class Weights:
         return self.array(f"{name}.weight", channels, 1, taps)[:, 0].T
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        weight = self.stored(f"{name}.weight", outputs, inputs)
-        return Linear.of(weight, self.array(f"{name}.bias", outputs) if bias else None)
+        weight = self.matrix(f"{name}.weight", outputs, inputs)
+        return Linear(weight, self.array(f"{name}.bias", outputs) if bias else None)
+
+    def _is_fp8(self, name: str) -> bool:
+        return f"{name}_scale_inv" in self
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        """A float or FP8 tensor `[..., out, in]`."""
+        *lead, outputs, inputs = shape
+        if not self._is_fp8(name):
+            return Matrix(self.stored(name, *shape), (outputs, inputs))
+        match self.quantisation.get("weight_block_size"):
+            case [int(high), int(wide)] if high > 0 and wide >= 4 and wide.bit_count() == 1:
+                values = self.stored(name, *shape, dtypes=(np.dtype(DTYPES["F8_E4M3"]),))
+            case _:
+                self.quantisation.reject("weight_block_size", "two sizes, the second a power of two from 4 up")
+        blocks = self.stored(f"{name}_scale_inv", *lead, -(-outputs // high), -(-inputs // wide))
+
+        # With scales of its own, each row can be moved and fused like a row of floats.
+        def read(begin: int, end: int) -> np.ndarray:
+            return blocks.whole().astype(np.float32)[..., np.arange(outputs) // high, :][begin:end]
+
+        scales = Stored((*lead, outputs, blocks.shape[-1]), np.dtype(np.float32), read)
+        return Matrix(values, (outputs, inputs), scales, wide)
 
     def check_all_used(self) -> None:
         if unused := sorted(name for name in self.tensors.keys() - self.used if not UNUSED.search(name)):

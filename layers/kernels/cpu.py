@@ -15,10 +15,11 @@ from jax import Array
 
 from scanfold.cache.batch import Rows
 from scanfold.layers.kernels import library
-from scanfold.layers.kernels.matrix import Matrix, to_panels
+from scanfold.layers.kernels.matrix import PANEL, Matrix, word_steps
 from scanfold.layers.kernels.plain import Kernels
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.kernels.reference.draw import Options
+from scanfold.layers.kernels.reference.experts import Routing
 from scanfold.layers.kernels.reference.recurrent import delta_chunks
 from scanfold.layers.kernels.reference.rowwise import ACTIVATIONS
 from scanfold.layers.kernels.twin import twin_of
@@ -51,9 +52,17 @@ def result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def panels(weight: Matrix) -> Array:
-    values = weight.values if weight.packed else to_panels(weight.values)
-    return checked(values, *jax.eval_shape(to_panels, result(*weight.shape, dtype=values.dtype)).shape, dtypes=FLOATS)
+def panels(weight: Matrix, *groups: int | None) -> tuple[Array, Array | None]:
+    """The values and the scales."""
+    (outputs, inputs), packed = weight.shape, weight.pack()
+    mxfp4, steps = packed.values.dtype == jnp.uint8, word_steps(packed.values.dtype)
+    count, words = -(-outputs // PANEL), -(-inputs // (steps * (1 + mxfp4)))
+    if packed.scales is None:
+        return checked(packed.values, *groups, count, words, PANEL, steps, dtypes=FLOATS), None
+    require(weight.block.bit_count() == 1 and weight.block >= 4 * (1 + mxfp4), f"blocks of {weight.block} inputs")
+    values = checked(packed.values, *groups, count, words, PANEL, steps, dtypes=(jnp.float8_e4m3fn, jnp.uint8))
+    shape = *values.shape[:-3], -(-inputs // weight.block), PANEL, 1
+    return values, checked(packed.scales, *shape, dtypes=(jnp.uint8 if mxfp4 else jnp.float32,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,16 +100,55 @@ class NativeKernels(Kernels):
         )
         return tuple(outputs)
 
+    def _multiply(self, x: Array, weight: Matrix, bias: Any, groups: Any, widths: tuple[int, ...]) -> tuple[Array, ...]:
+        (outputs, inputs), stack = weight.shape, () if groups is None else weight.groups
+        rows = len(x if groups is None else groups)
+        require(sum(widths) == outputs and len(widths) < 16, f"parts {widths} of a matrix with {outputs} outputs")
+        require(
+            groups is None or (len(stack) == 1 and rows % len(x) == 0), "groups that do not fit its rows or weights"
+        )
+        operands = checked(x, None, inputs), *panels(weight, *stack), checked(bias, *stack, outputs), ints(groups, rows)
+        kernel = "matmul" if groups is None else "grouped_matmul"
+        return self._call(kernel, operands, [result(rows, width) for width in widths], weight.block.bit_length() - 1)
+
     @twin_of(Kernels.matmul)
     def matmul(self, x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...]) -> tuple[Array, ...]:
-        outputs, inputs = weight.shape
-        require(sum(widths) == outputs and len(widths) < 16, f"parts {widths} of a matrix with {outputs} outputs")
-        operands = checked(x, None, inputs), panels(weight), checked(bias, outputs)
-        return self._call("matmul", operands, [result(len(x), width) for width in widths])
+        return self._multiply(x, weight, bias, None, widths)
+
+    @twin_of(Kernels.grouped_matmul)
+    def grouped_matmul(
+        self, x: Array, weight: Matrix, bias: Array | None, groups: Array, *, widths: tuple[int, ...]
+    ) -> tuple[Array, ...]:
+        return self._multiply(x, weight, bias, groups, widths)
 
     @twin_of(Kernels.lookup)
     def lookup(self, ids: Array, weight: Matrix) -> Array:
-        return self._call("lookup", (ints(ids, None), panels(weight)), [result(len(ids), weight.shape[1])])[0]
+        require(weight.scales is None, "a quantised embedding")
+        return self._call("lookup", (ints(ids, None), *panels(weight)), [result(len(ids), weight.shape[1])])[0]
+
+    @twin_of(Kernels.route)
+    def route(self, logits: Array, bias: Array | None, *, routing: Routing) -> tuple[Array, Array]:
+        tokens, experts = logits.shape
+        fits = 0 < routing.chosen <= experts and 0 < routing.top_groups <= routing.groups and routing.group_leaders > 0
+        require(fits and experts % routing.groups == 0, f"{experts} experts for {routing}")
+        results = result(tokens, routing.chosen), result(tokens, routing.chosen, dtype=jnp.int32)
+        operands = checked(logits, tokens, experts), checked(bias, experts)
+        return self._call("route", operands, results, *dataclasses.astuple(routing)[1:])
+
+    @twin_of(Kernels.combine)
+    def combine(self, y: Array, weights: Array) -> Array:
+        operands = checked(y, None, None, None), checked(weights, *y.shape[:2])
+        return self._call("combine", operands, [result(len(y), y.shape[2])])[0]
+
+    @twin_of(Kernels.select_keys)
+    def select_keys(
+        self, q: Array, weights: Array, keys: Array, table: Array, row: Array, position: Array, *, count: int
+    ) -> Array:
+        require(keys.size > 0 and table.size > 0 and q.shape[-1] <= keys.shape[-1], "too small a pool or table")
+        tokens = checked(q, None, None, None), checked(weights, *q.shape[:2])
+        cache = checked(keys, None, None, None, dtypes=FLOATS), ints(table, None, None)
+        operands = *tokens, *cache, ints(row, len(q)), ints(position, len(q))
+        return self._call("select_keys", operands, [result(len(q), count, dtype=jnp.int32)])[0]
 
     @twin_of(Kernels.activate)
     def activate(

@@ -9,7 +9,7 @@ from jax import Array
 
 from scanfold.cache import paged
 from scanfold.cache.batch import Rows
-from scanfold.layers.kernels.reference import attention, draw, linear, recurrent, rowwise
+from scanfold.layers.kernels.reference import attention, draw, experts, linear, recurrent, rowwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +26,13 @@ class Kernels:
     rotation = staticmethod(rowwise.rotation)
     rotate = staticmethod(rowwise.rotate)
     logsumexp = staticmethod(rowwise.logsumexp)
+    route = staticmethod(experts.route)
+    combine = staticmethod(experts.combine)
     # These are long enough to be worth tracing once for all layers.
     write = staticmethod(jax.jit(paged.write))
     attend = staticmethod(jax.jit(attention.attend, static_argnames=("reading", "narrow")))
+    select_keys = staticmethod(jax.jit(attention.select_keys, static_argnames="count"))
+    grouped_matmul = staticmethod(jax.jit(experts.grouped_matmul, static_argnames=("widths", "narrow")))
     convolve = staticmethod(jax.jit(recurrent.convolve, static_argnames="kind"))
     delta_rule = staticmethod(jax.jit(recurrent.delta_rule, static_argnames=("l2norm", "form")))
     draw = staticmethod(draw.draw)
@@ -41,10 +45,12 @@ class AcceleratorKernels(Kernels):
     """Plain JAX as matrix units like it: products in the weights' dtype, and the delta rule in chunks."""
 
     matmul = staticmethod(functools.partial(Kernels.matmul, narrow=True))
+    grouped_matmul = staticmethod(functools.partial(Kernels.grouped_matmul, narrow=True))
     attend = staticmethod(functools.partial(Kernels.attend, narrow=True))
 
     def delta_rule(  # type: ignore[override]
         self, qkv: Array, g: Array, beta: Array, memory: Array, rows: Rows, commit: Array | None, **settings: Any
     ) -> tuple[Array, Array]:
-        form = recurrent.delta_chunks if rows.width > 8 else recurrent.delta_scan
+        short = recurrent.delta_once if rows.width == 1 else recurrent.delta_scan
+        form = recurrent.delta_chunks if rows.width > 8 else short
         return Kernels.delta_rule(qkv, g, beta, memory, rows, commit, form=form, **settings)

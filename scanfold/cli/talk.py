@@ -93,7 +93,7 @@ class Talk:
     def _reply(self, context: Sequence[int], interrupted: threading.Event) -> tuple[str, bool]:
         """Print a reply as it comes. Returns its text, and whether the model ended it."""
         stream, text, closed = self.tokenizer.stream(self.stop_strings, context), "", False
-        room = self.state.max_len - int(self.state.lengths[0])
+        room = self.state.room - int(self.state.lengths[0])
         for _ in range(min(self.max_new_tokens, room)):
             if stream.stopped or interrupted.is_set():
                 break
@@ -104,7 +104,7 @@ class Talk:
             text += piece
         click.echo(rest := stream.finish(), color=True)
         if room < self.max_new_tokens and not stream.stopped and not interrupted.is_set():
-            click.echo(f"The reply was cut at {self.state.max_len} tokens in all. Raise --max-len.", err=True)
+            click.echo(f"The reply was cut at {self.state.room} tokens in all. Raise --max-len.", err=True)
         return text + rest, closed
 
 

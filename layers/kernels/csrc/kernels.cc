@@ -1,5 +1,6 @@
 // Every kernel, by name. This file is compiled once per instruction set.
 #include "attention.h"
+#include "choose.h"
 #include "draw.h"
 #include "matmul.h"
 #include "recurrent.h"
@@ -10,6 +11,10 @@ namespace scanfold {
 const Kernel* find_kernel(std::string_view name) {
   static const Kernel kernels[] = {
       {"matmul", matmul, true},
+      {"grouped_matmul", matmul},
+      {"route", route},
+      {"combine", combine},
+      {"select_keys", select_keys},
       {"activate", activate},
       {"norm", norm},
       {"rotate", rotate},

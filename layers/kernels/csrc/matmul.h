@@ -8,53 +8,135 @@ namespace scanfold {
 
 constexpr Int kBlockRows = 16 * kTileRows;  // rows that meet a panel while it is in the cache
 
-// Copies `rows` rows of one panel's sums to the results that own its columns.
-inline void scatter_columns(Rectangle sums, Int rows, Int first_row, Int column, const Array* results) {
+// FP8 or FP4 codes that fill each 32-bit word, with a scale for every 2^block_bits depths.
+template <int Width, int Mantissa, int Bias, class Scale>
+struct ScaledPanel {
+  static constexpr int kSteps = 32 / Width;
+  const uint32_t* words;
+  const Scale* scales;
+  int block_bits;
+
+  INLINE Vec at(Int k, int step, int column) const {
+    Bits code = load_lanes<Bits>(words + k / kSteps * kPanel + column) << (32 - Width * (step + 1));
+    constexpr uint32_t kSize = (1u << (Width - 1)) - 1;
+    // Read as a normal number; a subnormal code then comes out as half its value plus half the least normal.
+    Vec size = Vec((code >> (9 + Mantissa - Width) & kSize << (23 - Mantissa)) + ((127 - Bias) << 23));
+    size = min(size, fma(size, splat(2), splat(-2.f / (1 << Bias))));
+    return Vec(Bits(size) | (code & 0x80000000)) * scale(scales + (k >> block_bits) * kPanel + column);
+  }
+
+  static INLINE Vec scale(const float* from) { return load(from); }
+  static INLINE Vec scale(const uint8_t* exponents) { return Vec(load_bytes(exponents) << 23); }
+};
+using Float8Panel = ScaledPanel<8, 3, 7, float>;
+using Float4Panel = ScaledPanel<4, 1, 1, uint8_t>;
+
+// Rows that go through the same matrix of a stack.
+struct Block { Int group, first, count; };
+
+// Sorts the rows by group into `order`, leaving out those with no valid group, and cuts each group into blocks.
+inline std::vector<Block> plan_blocks(const Array& groups, Int rows, Int group_count, std::vector<Int>& order) {
+  auto group_of = [&](Int row) { return groups ? groups.ints()[row] : 0; };
+  for (Int row = 0; row < rows; ++row) {
+    if (group_of(row) >= 0 && group_of(row) < group_count) order.push_back(row);
+  }
+  if (groups) std::sort(order.begin(), order.end(), [&](Int a, Int b) { return group_of(a) < group_of(b); });
+  std::vector<Block> blocks;
+  for (Int first = 0, end = 0; first < Int(order.size());) {
+    while (end < Int(order.size()) && group_of(order[end]) == group_of(order[first])) ++end;
+    Int even = round_up(ceil_div(end - first, ceil_div(end - first, kBlockRows)), kTileRows);
+    blocks.push_back({group_of(order[first]), first, std::min(even, end - first)});
+    first += blocks.back().count;
+  }
+  return blocks;
+}
+
+// Copies one panel's sums to the results that own its columns.
+inline void scatter_columns(Rectangle sums, const Int* rows, Int count, Int column, const Array* results) {
   for (; *results && column > -kPanel; column -= (*results++)[-1]) {
     Int width = (*results)[-1], begin = std::max<Int>(column, 0), end = std::min(column + kPanel, width);
-    for (Int row = 0; row < rows && begin < end; ++row) {
-      copy(sums[row] + (begin - column), results->floats() + (first_row + row) * width + begin, end - begin);
+    for (Int i = 0; i < count && begin < end; ++i) {
+      copy(sums[i] + (begin - column), results->floats() + rows[i] * width + begin, end - begin);
     }
   }
 }
 
-template <class Panel, class T>
-void matmul_as(const Call& call, const T* weights) {
-  const Array &x = call.in[0], &packed = call.in[1], &bias = call.in[2];
-  Int rows = x[0], inputs = x[1], panels = packed[0], depth = packed[1] * packed[3];
+template <class Panel>
+PlainPanel<float> widen(const Panel& panel, Int depth) {
+  static thread_local Scratch scratch;
+  float* values = scratch.reserve(depth * kPanel);
+  for (Int k = 0; k < depth; k += Panel::kSteps) {
+    UNROLL for (int step = 0; step < Panel::kSteps; ++step) {
+      for (int c = 0; c < kPanel; c += kLanes) store(values + (k + step) * kPanel + c, panel.at(k, step, c));
+    }
+  }
+  return {values};
+}
+
+// `panel_at(bytes, index)` makes the panel that starts at `bytes`, the index-th of the whole stack.
+template <class PanelAt>
+void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
+  using Panel = decltype(panel_at(nullptr, 0));
+  const Array &x = call.in[0], &packed = call.in[1], &bias = call.in[3], &groups = call.in[4];
+  Int rows = call.out[0][0], inputs = x[1], panels = packed[-4], depth = packed[-3] * Panel::kSteps;
+  Int panel_bytes = packed[-3] * kPanel * word_bytes;
+  std::vector<Int> order;
+  std::vector<Block> blocks = plan_blocks(groups, rows, groups ? packed[0] : 1, order);
+  for (const Array* out = call.out; *out && Int(order.size()) < rows; ++out) std::memset(out->data, 0, 4 * out->size());
 
   // The copy pads the depth, and its stride keeps neighbouring rows out of each other's cache sets.
   static thread_local Scratch scratch;
   Int stride = round_up(depth, 32) + 16;
-  Rectangle padded{scratch.reserve(rows * stride), stride};
-  parallel(rows, x.size(), [&](Int row) {
-    copy(x.floats() + row * inputs, padded[row], inputs);
-    std::fill(padded[row] + inputs, padded[row] + depth, 0.f);
+  Rectangle sorted{scratch.reserve(order.size() * stride), stride};
+  parallel(order.size(), rows * inputs, [&](Int i) {
+    copy(x.floats() + order[i] / (rows / x[0]) * inputs, sorted[i], inputs);
+    std::fill(sorted[i] + inputs, sorted[i] + depth, 0.f);
   });
 
-  Int blocks = ceil_div(rows, kBlockRows), panel_size = depth * kPanel;
-  Int block_rows = blocks ? round_up(ceil_div(rows, blocks), kTileRows) : 0;
-  parallel(blocks * panels, rows * packed.size(), [&](Int task) {
-    Int first = task / panels * block_rows, count = std::min(block_rows, rows - first), index = task % panels;
-    if (count <= 0) return;
+  parallel(blocks.size() * panels, rows * panels * depth * kPanel, [&](Int task) {
+    auto [group, first, count] = blocks[task / panels];
+    Int column = task % panels * kPanel, index = group * panels + task % panels;
     alignas(64) float values[kBlockRows * kPanel], start[kPanel] = {};
     Rectangle sums{values, kPanel};
-    if (bias) copy(bias.floats() + index * kPanel, start, std::min<Int>(kPanel, bias[0] - index * kPanel));
+    if (bias) copy(bias.floats() + group * bias[-1] + column, start, std::min<Int>(kPanel, bias[-1] - column));
     for (Int row = 0; row < count; ++row) copy(start, sums[row], kPanel);
+
+    const char* bytes = packed.data + index * panel_bytes;
     // One pass over a panel fetches just ahead of itself. Several passes fetch the next panel between them.
-    const T* panel = weights + index * panel_size;
-    Int ahead = count <= kTileRows && tile_vectors(count) == kPanelVectors ? 2048 : panel_size * sizeof(T);
-    Prefetch prefetch{reinterpret_cast<uintptr_t>(panel) + ahead, kPanel * sizeof(T)};
-    multiply(count, padded.from(first), Panel{panel}, depth, sums, prefetch);
-    scatter_columns(sums, count, first, index * kPanel, call.out);
+    bool one_pass = count <= kTileRows && tile_vectors(count) == kPanelVectors;
+    Prefetch prefetch{uintptr_t(bytes) + (one_pass ? 2048 : panel_bytes), panel_bytes / depth};
+    if (Panel::kSteps > 2 && count > kTileRows) {  // decoding costs more than the products of one tile
+      multiply(count, sorted.from(first), widen(panel_at(bytes, index), depth), depth, sums, prefetch);
+    } else {
+      multiply(count, sorted.from(first), panel_at(bytes, index), depth, sums, prefetch);
+    }
+    scatter_columns(sums, order.data() + first, count, column, call.out);
+  });
+}
+
+template <class Panel>
+void float_matmul(const Call& call) {
+  using Values = decltype(Panel::values);
+  matmul_as(call, sizeof(*Values{}) * Panel::kSteps, [](const char* bytes, Int) { return Panel{Values(bytes)}; });
+}
+
+template <class Panel>
+void scaled_matmul(const Call& call) {
+  const Array& scales = call.in[2];
+  matmul_as(call, 4, [&](const char* bytes, Int index) {
+    auto first = decltype(Panel::scales)(scales.data) + index * scales[-3] * kPanel;
+    return Panel{reinterpret_cast<const uint32_t*>(bytes), first, int(call.settings[0])};
   });
 }
 
 inline void matmul(const Call& call) {
-  const Array& packed = call.in[1];
-  if (packed.type == Type::kBfloat16) return matmul_as<Bfloat16Panel>(call, packed.as<Bfloat16>());
-  if (packed.type == Type::kFloat16) return matmul_as<PlainPanel<Float16>>(call, packed.as<Float16>());
-  matmul_as<PlainPanel<float>>(call, packed.floats());
+  switch (call.in[1].type) {
+    case Type::kFloat32: return float_matmul<PlainPanel<float>>(call);
+    case Type::kFloat16: return float_matmul<PlainPanel<Float16>>(call);
+    case Type::kBfloat16: return float_matmul<Bfloat16Panel>(call);
+    case Type::kFloat8: return scaled_matmul<Float8Panel>(call);
+    case Type::kOther: return scaled_matmul<Float4Panel>(call);
+  }
 }
 
 // Rows of a packed matrix. XLA's own gather, inside a loop, first widens the whole of a bfloat16 table.
@@ -65,8 +147,9 @@ inline void lookup(const Call& call) {
     parallel(ids[0], out.size(), [&](Int token) {
       Int id = std::clamp<Int>(ids.ints()[token], 0, packed[0] * kPanel - 1);
       const auto* from = values + (id / kPanel * packed[1] * kPanel + id % kPanel) * steps;
+      float* to = out.floats() + token * width;
       for (Int k = 0; k < width; from += kPanel * steps) {
-        for (Int step = 0; step < steps && k < width; ++step) out.floats()[token * width + k++] = load(from + step, 1)[0];
+        for (Int step = 0; step < steps && k < width; ++step) to[k++] = load(from + step, 1)[0];
       }
     });
   });

@@ -85,6 +85,17 @@ INLINE Bits extend(Halves halves) {
 #endif
 }
 
+INLINE Bits load_bytes(const uint8_t* from) {
+#if defined(X86)
+  __m128i bytes{};
+  std::memcpy(&bytes, from, kLanes);
+  return Bits(X86(cvtepu8_epi32)(bytes));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load_lanes<Bytes>(from), Bits);
+#endif
+}
+
 INLINE Vec load(const float* from, Int count = kLanes) { return load_lanes<Vec>(from, count); }
 INLINE Vec load(const Bfloat16* from, Int count = kLanes) { return Vec(extend(load_lanes<Halves>(from, count)) << 16); }
 INLINE Vec load(const Float16* from, Int count = kLanes) {

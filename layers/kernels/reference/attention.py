@@ -83,3 +83,28 @@ def attend(
     (_, total, out), _ = lax.scan(take_block, start, jnp.arange(-(-span // block) * block).reshape(-1, block))
     out = out / jnp.where(total == 0, 1, total)[..., None]
     return rows.pack(out.reshape(len(table), rows.width, heads, -1), tokens)
+
+
+def select_keys(
+    q: Array, weights: Array, keys: Array, table: Array, row: Array, position: Array, *, count: int
+) -> Array:
+    """`[tokens, count]`: the positions of the best keys up to each token's own, in order and padded with -1.
+
+    A key scores the sum of `weights [tokens, heads]` times `relu(q [tokens, heads, size] · key)`. Ties go to the lower
+    position. `keys` is a pool, and `row [tokens]` says which row of `table` each token reads.
+    """
+    page_size, span = keys.shape[1], max(table.shape[1] * keys.shape[1], count)
+    block = min(KEY_BLOCK, span)
+
+    def score(place: Array) -> Array:
+        def compute() -> Array:
+            found = keys[table.at[:, place // page_size].get(mode="clip"), place % page_size, : q.shape[-1]]
+            dots = product("thd,tkd->thk", q, found[row])
+            scores = (weights[..., None] * jnp.maximum(dots, 0)).sum(axis=1)
+            return jnp.where(place <= position[:, None], jnp.where(scores == 0, 0, scores), -jnp.inf)  # -0 ties with 0
+
+        return lax.cond(place[0] <= position.max(), compute, lambda: jnp.full((len(q), block), -jnp.inf, jnp.float32))
+
+    scores = lax.map(score, jnp.arange(-(-span // block) * block).reshape(-1, block)).swapaxes(0, 1)
+    best = jnp.sort(lax.top_k(lax.stop_gradient(scores).reshape(len(q), -1), count)[1], axis=-1)
+    return jnp.where(best <= position[:, None], best, -1)

@@ -18,6 +18,10 @@ def product(subscripts: str, a: Array, b: Array, narrow: bool = False) -> Array:
     )
 
 
+def multiply(x: Array, weight: Matrix, narrow: bool) -> Array:
+    return product("ti,oi->to", x, weight.dense(), narrow)
+
+
 def split_columns(y: Array, widths: tuple[int, ...]) -> tuple[Array, ...]:
     return tuple(jnp.split(y, list(itertools.accumulate(widths[:-1])), axis=-1))
 
@@ -26,7 +30,7 @@ def matmul(
     x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...], narrow: bool = False
 ) -> tuple[Array, ...]:
     """`x [tokens, in]` times the transposed weight, plus `bias [out]`, cut into results of the given widths."""
-    y = product("ti,oi->to", x, weight.dense(), narrow)
+    y = multiply(x, weight, narrow)
     return split_columns(y if bias is None else y + bias, widths)
 
 

@@ -42,6 +42,14 @@ def delta_scan(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
     return lax.scan(delta_step, memory, tokens)
 
 
+def delta_once(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
+    """The same for exactly one token, arranged so that both products read the old memory in one pass."""
+    q, k, v, g, beta = (x[0] for x in tokens)
+    decayed = jnp.exp(g)[:, None] * memory
+    u = beta * (v - (k[:, None] * decayed).sum(axis=0))
+    return decayed + jnp.outer(k, u), ((q[:, None] * decayed).sum(axis=0) + (k * q).sum() * u)[None]
+
+
 def delta_chunk(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
     """The same as `delta_scan`, as a few matrix products and one triangular solve."""
     q, k, v, g, beta = tokens

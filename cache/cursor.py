@@ -1,0 +1,90 @@
+"""One sequence's bounded ring, managed by hand: its cursor, import from a prefill, and growth."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from scanfold.cache.batch import static
+from scanfold.cache.checks import is_traced
+from scanfold.cache.ring import held_positions, resize, ring_capacity
+
+
+class RingStep(NamedTuple):
+    end: Any
+    valid: Any
+    capacity: int
+    slot: Any  # where the next token goes
+
+
+class RingCursor(struct.PyTreeNode):
+    """Where a ring stands. Position p is always in slot `p % capacity`. It can be carried through a `scan`."""
+
+    end: Any  # tokens seen, and so the next position
+    valid: Any  # slots filled
+    capacity: int = static()
+
+    @classmethod
+    def empty(cls, capacity: int) -> RingCursor:
+        if capacity <= 0:
+            raise ValueError(f"capacity must be positive, not {capacity}.")
+        return cls(0, 0, capacity)
+
+    def reset(self) -> RingCursor:
+        """A cursor that can no longer be used."""
+        return RingCursor(0, 0, 0)
+
+    def _check_usable(self) -> None:
+        if self.capacity <= 0:
+            raise ValueError("This cursor was reset. Make a new one with RingCursor.empty or import_ring.")
+
+    def next_step(self) -> RingStep:
+        self._check_usable()
+        return RingStep(self.end, self.valid, self.capacity, self.end % self.capacity)
+
+    def advance(self, n: Any = 1) -> RingCursor:
+        """Count `n` more tokens. Nothing happens for `n <= 0`."""
+        traced = is_traced((self, n))
+        if not traced and n <= 0:
+            return self
+        self._check_usable()
+        n = jnp.maximum(n, 0) if traced else n
+        return RingCursor(self.end + n, (jnp.minimum if traced else min)(self.capacity, self.valid + n), self.capacity)
+
+    def positions(self) -> Array:
+        """`[capacity]`: the position that each slot holds, or -1 if it is empty."""
+        self._check_usable()
+        position = held_positions(jnp.asarray(self.end)[None], self.capacity)[0]
+        return jnp.where(position >= self.end - self.valid, position, -1)
+
+
+def import_ring(tails: Sequence[Array], end: int, capacity: int) -> tuple[tuple[Array, ...], RingCursor]:
+    """Rings `[capacity, ...]` and their cursor, from each layer's last rows `[valid, ...]` of an `end`-token prefill."""
+    cursor, lengths = RingCursor.empty(capacity), {len(tail) for tail in tails}
+    valid = max(lengths, default=0)
+    if len(lengths) > 1:
+        raise ValueError(f"tails must all have the same number of rows, not {sorted(lengths)}.")
+    if valid > capacity or valid > end:
+        raise ValueError(f"tails have {valid} rows, but capacity is {capacity} and end is {end}. Neither may be less.")
+    slots = jnp.arange(end - valid, end) % capacity
+    rings = tuple(jnp.zeros((capacity, *tail.shape[1:]), tail.dtype).at[slots].set(tail) for tail in tails)
+    return rings, cursor.replace(end=end, valid=valid)
+
+
+def grow_ring(
+    rings: Sequence[Array], cursor: RingCursor, required: int, window: int, minimum: int = 16
+) -> tuple[tuple[Array, ...], RingCursor]:
+    """Rings `[capacity, ...]` with room for `required` steps in all. It changes shapes, so call it on the host."""
+    end, valid, old, _ = cursor.next_step()
+    if any(len(ring) != old for ring in rings):
+        raise ValueError(f"rings must each have the cursor's capacity of {old} rows.")
+    if (capacity := ring_capacity(required, window, minimum)) <= old:
+        return tuple(rings), cursor
+    if valid == old < end:
+        raise ValueError(f"cursor has wrapped: its {old} slots have seen {end} tokens. Grow a ring before it wraps.")
+    grown = tuple(resize(jnp.asarray(ring)[None], jnp.array([end]), capacity)[0] for ring in rings)
+    return grown, cursor.replace(capacity=capacity)

@@ -1,0 +1,34 @@
+"""Reading mixtures of experts, which checkpoints store one by one or fused."""
+
+from typing import Any
+
+from scanfold.engine.models import parts
+from scanfold.engine.models.config import Config
+from scanfold.engine.models.weights import Weights
+from scanfold.layers import MLP, Linear, MoE, Routing
+
+MAX_EXPERTS = 4096
+
+
+def count(config: Config) -> int:
+    return config.size("num_experts", "num_local_experts", "n_routed_experts", most=MAX_EXPERTS)
+
+
+def routing(config: Config, **options: Any) -> Routing:
+    chosen = config.size("num_experts_per_tok", "num_experts_per_token", "experts_per_token", most=count(config))
+    return Routing(chosen, **options)
+
+
+def stacked(config: Config, weights: Weights, names: tuple[str, str, str] = parts.MLP_NAMES) -> MLP:
+    experts, width, embed = count(config), config.size("moe_intermediate_size"), config.embed
+    if "gate_up_proj" in weights:
+        up = Linear(weights.matrix("gate_up_proj", experts, 2 * width, embed), parts=(("gate", width), ("up", width)))
+        return MLP(up, Linear(weights.matrix("down_proj", experts, embed, width)), parts.activation(config))
+    each = [parts.mlp(config, weights / index, width, names=names) for index in range(experts)]
+    return each[0].replace(up=Linear.stack([mlp.up for mlp in each]), down=Linear.stack([mlp.down for mlp in each]))
+
+
+def moe(config: Config, weights: Weights, routing: Routing, names: tuple[str, str, str] = parts.MLP_NAMES) -> MoE:
+    return MoE(
+        weights.linear("gate", count(config), config.embed), stacked(config, weights / "experts", names), routing
+    )

@@ -1,0 +1,99 @@
+"""Choosing experts, running each on the tokens that chose it, and mixing the results."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from scanfold.cache.batch import where
+from scanfold.cache.ragged import exclusive_prefix_sum
+from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels.reference.linear import multiply, split_columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """How a token's router logits choose and weigh experts. Ties go to the lower index."""
+
+    chosen: int
+    sigmoid: bool = False  # scores are a softmax over all experts otherwise
+    renormalise: bool = True  # divide the chosen scores by their sum plus `eps`
+    eps: float = 0.0
+    scale: float = 1.0
+    groups: int = 1  # runs of experts, of which only the best `top_groups` may be chosen from
+    top_groups: int = 1
+    group_leaders: int = 1  # a group is as good as the sum of so many of its best scores
+
+
+def route(logits: Array, bias: Array | None, *, routing: Routing) -> tuple[Array, Array]:
+    """The weights and the ids of each token's experts, both `[tokens, chosen]`. `bias` sways the choice alone."""
+    scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
+    merit = lax.stop_gradient(scores if bias is None else scores + bias)
+    if routing.top_groups < routing.groups:
+        grouped = merit.reshape(len(merit), routing.groups, -1)
+        _, best = lax.top_k(lax.top_k(grouped, routing.group_leaders)[0].sum(axis=-1), routing.top_groups)
+        merit = where((best[:, :, None] == jnp.arange(routing.groups)).any(axis=1), grouped, -jnp.inf).reshape(
+            merit.shape
+        )
+    _, experts = lax.top_k(merit, routing.chosen)
+    weights = jnp.take_along_axis(scores, experts, axis=-1)
+    if routing.renormalise:
+        weights = weights / (weights.sum(axis=-1, keepdims=True) + routing.eps)
+    return weights * routing.scale, experts
+
+
+class Tiles(NamedTuple):
+    """Rows sorted by group, in tiles that each belong to one group. No row is dropped."""
+
+    group: Array  # [tiles], -1 for the unused ones at the end
+    rows: Array  # [tiles, size], with 0 in the places that are spare
+    place: Array  # [rows] where each row is in the flattened tiles
+
+    @classmethod
+    def plan(cls, groups: Array, count: int, size: int) -> "Tiles":
+        rows = len(groups)
+        tiles = min(rows, (rows + min(rows, count) * (size - 1)) // size)
+        key = jnp.where(groups < 0, count, groups)
+        sizes, order = jnp.bincount(key, length=count + 1).at[count].set(0), jnp.argsort(key)
+        needed = -(-sizes // size)
+        first_tile = exclusive_prefix_sum(needed)
+        shift = first_tile * size - exclusive_prefix_sum(sizes)
+        place = jnp.zeros(rows, jnp.int32).at[order].set(jnp.arange(rows) + shift[key[order]])
+        place = jnp.where(groups < 0, tiles * size, place)
+        group = jnp.full(tiles, -1, jnp.int32).at[place // size].set(groups, mode="drop")
+        members = jnp.zeros(tiles * size, jnp.int32).at[place].set(jnp.arange(rows), mode="drop")
+        return cls(group, members.reshape(tiles, size), place)
+
+    def gather(self, x: Array) -> Array:
+        """`[tiles, size, in]`. If `x` has fewer rows than were planned, each stands for several."""
+        return x[self.rows // (len(self.place) // len(x))]
+
+    def scatter(self, y: Array, bias: Array | None, groups: Array) -> Array:
+        y = y.reshape(-1, y.shape[-1]).at[self.place].get(mode="clip")
+        return where(groups >= 0, y if bias is None else y + bias[groups], 0)
+
+
+def grouped_matmul(
+    x: Array, weight: Matrix, bias: Array | None, groups: Array, *, widths: tuple[int, ...], narrow: bool = False
+) -> tuple[Array, ...]:
+    """Like `matmul`, with matrix `groups[i]` of a stack for row i, and zeros for -1. Unchosen matrices are not read.
+
+    `x` may have a k-th as many rows as `groups`, each then serving k results in a row.
+    """
+    (count,) = weight.groups
+    tiles = Tiles.plan(groups, count, min(128, -(-len(groups) // count)))
+
+    @jax.checkpoint
+    def one_tile(tile: tuple[Array, Array]) -> Array:
+        group, rows = tile
+        zeros = jnp.zeros((len(rows), weight.shape[0]), jnp.float32)
+        return lax.cond(group >= 0, lambda: multiply(rows, weight.map(lambda w: w[group]), narrow), lambda: zeros)
+
+    return split_columns(tiles.scatter(lax.map(one_tile, (tiles.group, tiles.gather(x))), bias, groups), widths)
+
+
+def combine(y: Array, weights: Array) -> Array:
+    """The sum of `y [tokens, k, embed]` over k, by `weights [tokens, k]`."""
+    return (y * weights[..., None]).sum(axis=1)
