@@ -9,24 +9,13 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks.published import PUBLISHED_SIZES
 from scanfold.engine.models.outline import tensor_shapes
 from scanfold.engine.source import Source
 
 FOLDER = Path(os.environ.get("SCANFOLD_BENCH_DIR", "build/benchmarks"))
 PUBLISHED = {"smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-SIZED: dict[str, dict[str, Any]] = {
-    "qwen3.5-0.8b": dict(
-        model_type="qwen3_5_text", vocab_size=248320, hidden_size=1024, intermediate_size=3584, num_hidden_layers=24,
-        num_attention_heads=8, num_key_value_heads=2, head_dim=256, partial_rotary_factor=0.25, rope_theta=1e7,
-        linear_num_key_heads=16, linear_num_value_heads=16, linear_key_head_dim=128, linear_value_head_dim=128,
-        linear_conv_kernel_dim=4, rms_norm_eps=1e-6, max_position_embeddings=262144, tie_word_embeddings=True,
-    ),
-    "lfm2-350m": dict(
-        model_type="lfm2", vocab_size=65536, hidden_size=1024, intermediate_size=4608, num_hidden_layers=16,
-        num_attention_heads=16, num_key_value_heads=8, full_attn_idxs=[2, 5, 8, 10, 12, 14], conv_L_cache=3,
-        rope_theta=1e6, norm_eps=1e-5, max_position_embeddings=128000, tie_word_embeddings=True,
-    ),
-}  # fmt: skip
+SIZED = {name.lower(): PUBLISHED_SIZES[name][1] for name in ("Qwen3.5-0.8B", "LFM2-350M")}
 
 
 def write_random(config: dict[str, Any], folder: Path) -> Path:

@@ -71,7 +71,9 @@ def import_ring(tails: Sequence[Array], end: int, capacity: int) -> tuple[tuple[
     if valid > capacity or valid > end:
         raise ValueError(f"tails have {valid} rows, but capacity is {capacity} and end is {end}. Neither may be less.")
     slots = jnp.arange(end - valid, end) % capacity
-    rings = tuple(jnp.zeros((capacity, *tail.shape[1:]), tail.dtype).at[slots].set(tail) for tail in tails)
+    rings = tuple(
+        jnp.zeros((capacity, *tail.shape[1:]), tail.dtype).at[slots].set(tail) for tail in map(jnp.asarray, tails)
+    )
     return rings, cursor.replace(end=end, valid=valid)
 
 

@@ -16,7 +16,7 @@ class Error(enum.IntFlag):
     """The bits of `State.errors`. A row with any of them set stops advancing, and its logits are NaN."""
 
     OVERFLOW = 1  # more tokens than max_len
-    BAD_TOKEN = 2  # an id outside the vocabulary
+    BAD_TOKEN = 2  # an id outside the vocabulary, or nothing to sample from
     BAD_LENGTH = 4  # a length below 0 or above the width, or a rollback past the drafts
     EMPTY = 8  # asked to generate with no prompt
 

@@ -15,7 +15,7 @@ from scanfold.cache.checks import peek
 from scanfold.engine.host import jit_with_state, per_row, whole_number
 from scanfold.engine.inputs import Tokens, check_room, read_prompt
 from scanfold.engine.sampling import Sampler, Sampling, make_sampler
-from scanfold.engine.step import advance, check_state, feed, logits_of
+from scanfold.engine.step import advance, check_made_for, check_state, feed, logits_of
 from scanfold.layers import Model
 
 
@@ -39,7 +39,7 @@ _any.def_vmap(lambda size, batched, flags: (_any(flags), False))
 @jit_with_state("steps")
 def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: Array, steps: int) -> Generation:
     streams, row = sampler.streams(), jnp.arange(state.batch)
-    limits = jnp.minimum(limits, steps)
+    check_made_for(model, state)
 
     def running(out: Generation) -> Array:
         return (out.lengths < limits) & ~out.stopped & (out.state.errors == 0)

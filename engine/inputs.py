@@ -42,9 +42,7 @@ def _from_lists(rows: Sequence[Any], lengths: Any) -> tuple[np.ndarray, Any]:
 
 def read_prompt(tokens: Tokens, lengths: Any, vocab_size: int, batch: int | None = None) -> Prompt:
     """Whatever can be checked without waiting for an accelerator is checked here. The step flags the rest."""
-    if isinstance(tokens, list | tuple) and not is_traced(
-        [row[:1] if isinstance(row, list) else row for row in tokens]
-    ):
+    if isinstance(tokens, list | tuple) and not is_traced(tokens):
         tokens, lengths = _from_lists(tokens, lengths)
     known = peek(tokens)
     ids: Any = jnp.asarray(tokens) if known is None else known

@@ -24,12 +24,12 @@ LARGEST = float(np.finfo(np.float32).max)
 # In the order of `Options`.
 RANGES: dict[str, tuple[str, Any]] = {
     "temperature": ("0 (greedy) or more", lambda x: x >= 0),
-    "top_k": ("a whole number, with 0 for no limit", lambda x: (x >= 0) & (x == np.floor(x))),
+    "top_k": ("a whole number, with 0 for no limit", lambda x: (x >= 0) & (x % 1 == 0)),
     "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
     "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
     "repetition_penalty": ("above 0, with 1 for none", lambda x: x > 0),
-    "frequency_penalty": ("finite", np.isfinite),
-    "presence_penalty": ("finite", np.isfinite),
+    "frequency_penalty": ("finite", lambda x: abs(x) <= LARGEST),
+    "presence_penalty": ("finite", lambda x: abs(x) <= LARGEST),
 }
 
 
@@ -43,20 +43,27 @@ class Bias(NamedTuple):
 
 
 def _number(name: str, value: Any) -> Any:
-    if (known := peek(value)) is None:
-        return jnp.asarray(value, jnp.float32)
     rule, holds = RANGES[name]
+    if (known := peek(value)) is None:
+        value = jnp.asarray(value, jnp.float32)
+        return jnp.where(holds(value), value, jnp.nan)  # for which no token is drawn
     if known.dtype.kind not in "iuf" or known.ndim > 1 or not (holds(known) & (abs(known) <= LARGEST)).all():
         raise ValueError(f"{name} is {value!r}. It must be {rule}: one value, or one for each row.")
     return known.astype(np.float32)
 
 
+def _is_key(x: Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _seed(seed: Any) -> Seed:
     if isinstance(seed, Seed):
         return seed
+    if isinstance(seed, jax.Array) and (_is_key(seed) or (seed.dtype == np.uint32 and seed.shape == (2,))):
+        raise ValueError("seed must be an integer, and this looks like a PRNG key. Pass a key as key=.")
     if peek(seed) is None:
-        low = jnp.asarray(seed).astype(jnp.uint32)
-        return Seed(jnp.stack([jnp.zeros_like(low), low], axis=-1))
+        seed = jnp.asarray(seed)
+        return Seed(jnp.stack([seed >> 16 >> 16, seed], axis=-1).astype(jnp.uint32))
     seeds = np.array(seed, object)
     values = [secrets.randbits(64) if value is None else value for value in seeds.ravel()]
     if seeds.ndim > 1 or not all(
@@ -137,7 +144,7 @@ class Sampler(NamedTuple):
 
 
 def _key_words(key: Any) -> Any:
-    words = jax.random.key_data(key) if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    words = jax.random.key_data(key) if isinstance(key, jax.Array) and _is_key(key) else jnp.array(key)
     if words.dtype != np.uint32 or words.shape[-1:] != (2,):
         raise ValueError("key must come from jax.random.key(seed), with the default threefry implementation.")
     return words
@@ -186,7 +193,8 @@ def sample(logits: Array, state: State, sampling: Sampling, key: Array | None = 
     """`[B]` tokens from `logits [B, V]` and the state that came with them.
 
     The noise depends on the stream and the row's length, so a loop passes the same key every time. A `key` takes the
-    place of `sampling.seed`. With neither, entropy is drawn on the host.
+    place of `sampling.seed`. With neither, entropy is drawn on the host. A row with nothing to draw, because its
+    logits are NaN or all its tokens are banned, gets -1, which `step` refuses.
     """
     if np.shape(logits) != (state.batch, state.vocab_size):
         raise ValueError(f"logits has the shape {list(np.shape(logits))}, not {[state.batch, state.vocab_size]}.")

@@ -13,6 +13,7 @@ from scanfold.cache import Batch, Error, Rows, Size, State
 from scanfold.cache.batch import Intercept, where
 from scanfold.cache.checks import peek
 from scanfold.cache.ring import keep_latest
+from scanfold.cache.slots import is_paged
 from scanfold.engine.host import jit_with_state, whole_number
 from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_prompt
 from scanfold.layers import Model
@@ -44,6 +45,22 @@ def _empty(model: Model, size: Size) -> State:
     )
 
 
+def check_made_for(model: Model, state: State) -> None:
+    """This runs while tracing, so it costs a compiled step nothing."""
+
+    def layout(state: State) -> Any:
+        sizes = jax.tree.map(
+            lambda x: (x.pool.shape[2:], x.pool.dtype) if is_paged(x) else (x.shape[1:], x.dtype),
+            state.layers,
+            is_leaf=is_paged,
+        )
+        return sizes, state.hidden.shape[1:], state.vocab_size
+
+    size = Size(1, state.max_len, 1, state.max_len, state.drafts, model.dtype)
+    if layout(state) != layout(_empty.eval_shape(model, size)):
+        raise ValueError("This state was made for another model or dtype. Make one with init_state(model, ...).")
+
+
 def _admit(state: State, tokens: Array, rows: Rows) -> tuple[State, Rows]:
     """Flag the rows that cannot take their tokens, and give those rows none."""
     row, index = rows.owners(len(tokens))
@@ -73,6 +90,7 @@ def advance(
     `rows.slot` names rows of the state, and `rows.start` is their lengths. The last `drafts [rows]` tokens of a row,
     up to `state.drafts`, stay unsettled until its next step, and until then `roll_back` can forget them.
     """
+    check_made_for(model, state)
     state, rows = _admit(state, tokens, rows)
     commit = rows.count - jnp.clip(drafts, 0, jnp.minimum(rows.count, state.drafts))
     accepted = jnp.where(rows.count > 0, rows.start - state.settled[rows.slot], 0)
@@ -96,7 +114,7 @@ def advance(
 
 def logits_of(model: Model, state: State, hidden: Array) -> Array:
     """The logits of `hidden [rows, ..., embed]`, which are NaN in rows with an error."""
-    return model.logits(where(state.errors == 0, hidden, jnp.nan))
+    return where(state.errors == 0, model.logits(hidden), jnp.nan)
 
 
 @jit_with_state("all_logits")
@@ -117,9 +135,6 @@ def check_state(model: Model, state: State) -> None:
         raise TypeError(
             f"Expected a model and then a state, not a {type(model).__name__} and a {type(state).__name__}."
         )
-    made_for = len(state.layers), state.hidden.shape[-1], state.vocab_size
-    if made_for != (len(model.blocks), model.embed_size, model.vocab_size):
-        raise ValueError("This state was made for another model. Make one with init_state(model, ...).")
 
 
 def feed(
@@ -147,7 +162,8 @@ def step(
 
     Args:
         tokens: a list of id lists of any lengths, or `[B, T]` padded on the right.
-        lengths: `[B]` real tokens in each row, T by default. A row given none gets its last logits again.
+        lengths: `[B]` real tokens in each row, T by default. A row given none gets its last logits again, or zeros if it
+            has seen nothing.
         all_logits: return `[B, T, V]`, with zeros for padding, in place of `[B, V]` at each row's last token.
         embeddings: `[B, T, d]` to use in place of the lookup; `tokens` may then be None. The row is marked as edited.
         donate: update the state in place. The old one must not be used again.

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scanfold.cache.batch import Batch, static
+from scanfold.cache.batch import Batch, static, where
+from scanfold.cache.checks import check_values
 from scanfold.layers.block import Block
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -47,8 +48,12 @@ class Model(Layer):
 
     def embed(self, tokens: Array) -> Array:
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
+        size = self.vocab_size
+        check_values("tokens", f"be ids from 0 to {size - 1}", lambda ids: (ids >= 0) & (ids < size), tokens)
         tokens = jnp.asarray(tokens)
-        x = self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1)
+        x = where(
+            (tokens >= 0) & (tokens < size), self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1), jnp.nan
+        )
         return x * np.array(self.embed_scale, jnp.dtype(self.dtype)).item() if self.embed_scale else x
 
     def __call__(self, x: Array, states: tuple[Any, ...], batch: Batch) -> tuple[Array, tuple[Any, ...]]:

@@ -27,6 +27,10 @@ class Stored:
     def __getitem__(self, rows: np.ndarray) -> Stored:
         return Stored((len(rows), *self.shape[1:]), self.dtype, lambda begin, end: self.whole()[rows[begin:end]])
 
+    def equals(self, other: Stored) -> bool:
+        edges = itertools.pairwise([*range(0, self.shape[0], 4096), self.shape[0]])
+        return self.shape == other.shape and all(np.array_equal(self.read(*span), other.read(*span)) for span in edges)
+
     def _shape_after(self, rearrange: Rearrange) -> tuple[int, ...]:
         return rearrange(np.broadcast_to(np.uint8(0), self.shape)).shape
 

@@ -26,7 +26,7 @@ def model_of(folder_of):
 
 @pytest.fixture(scope="session")
 def hybrid():
-    """One block of each mixer kind."""
+    """One block of each mixer kind, the last with experts."""
     from tests.support import MIXERS, assemble
 
     return sf.prepare(assemble(MIXERS), kernels="native")

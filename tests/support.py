@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import scanfold as sf
-from scanfold.layers import Attention, Block, GatedDelta, Model, ShortConv
+from scanfold.layers import MLA, Attention, Block, GatedDelta, Indexer, Model, MoE, ShortConv
 from scanfold.layers.kernels import Kernels, NativeKernels, library
 
 EMBED, VOCAB = 40, 211
@@ -16,6 +16,10 @@ MIXERS = {
     "window": lambda key: Attention.init(key, EMBED, heads=5, kv_heads=1, head_size=12, window=8, sinks=True),
     "conv": lambda key: ShortConv.init(key, EMBED),
     "attention": lambda key: Attention.init(key, EMBED, heads=6, kv_heads=2, head_size=20),
+    "latent": lambda key: MLA.init(key, EMBED, heads=3, rank=18, head_size=10, rotary=6),
+    "sparse": lambda key: MLA.init(key, EMBED, 3, 18, 10, 6, q_rank=12).replace(
+        indexer=Indexer.init(key, EMBED, 12, 9, 8, 11)
+    ),
 }
 
 
@@ -23,12 +27,18 @@ def assemble(mixers):
     def init(key):
         keys = jax.random.split(key, len(mixers))
         blocks = [Block.init(key, EMBED, mixer(key)) for key, mixer in zip(keys, mixers.values(), strict=True)]
+        if len(blocks) > 1:
+            blocks[-1] = blocks[-1].replace(mlp=MoE.init(key, EMBED, 24, experts=5, chosen=2))
         return Model.init(key, VOCAB, EMBED, blocks)
 
     # Only the shapes come from `init`, because compiling its random draws takes longer than most tests.
     random = np.random.default_rng(0)
     noise = lambda x: (random.standard_normal(x.shape) * x.shape[-1] ** -0.5 + (x.ndim == 1) * 0.7).astype(np.float32)  # noqa: E731
     return jax.tree.map(noise, jax.eval_shape(init, jax.random.key(0)))
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def ids(seed, *shape):

@@ -89,6 +89,7 @@ def test_bench(run, chat_folder):
         (["hi", "--dtype", "int8"], "dtype is 'int8'"),
         (["hi", "--max-new-tokens", -1], "--max-new-tokens"),
         ([], "not UTF-8"),
+        (["caf\udce9"], "not valid UTF-8"),
     ],
 )
 def test_bad_input_gets_one_line(run, chat_folder, words, message):

@@ -1,14 +1,19 @@
 """Parity with transformers."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import scanfold as sf
+from benchmarks.published import PUBLISHED_SIZES
+from scanfold.engine.models.outline import outline
+from scanfold.engine.speed import nbytes
 from tests import tiny
 from tests.support import GREEDY, assert_close
 
-PUBLISHED = ["smollm2"]
+PUBLISHED = ["smollm2", "distilgpt2"]
 
 
 @jax.jit
@@ -26,8 +31,15 @@ def whole(model, tokens):
 
 
 @pytest.mark.parametrize("name", tiny.names())
-@pytest.mark.parametrize("kernels", ["native", "reference"])
-@pytest.mark.parametrize("run", [whole, token_by_token])
+@pytest.mark.parametrize(
+    ("run", "kernels"),
+    [
+        (whole, "native"),
+        (token_by_token, "native"),
+        (whole, "reference"),
+        pytest.param(token_by_token, "reference", marks=pytest.mark.full),
+    ],
+)
 def test_logits_match_transformers(model_of, name, kernels, run):
     logits = np.array(run(model_of(name, kernels), tiny.prompts()))
     assert_close(logits[:, tiny.POSITIONS], tiny.expected_logits(name), 5e-4)
@@ -45,3 +57,20 @@ def test_a_published_model_answers_as_in_transformers(name):
     assert out.tokens[0].tolist() == expected["reply"]
     assert_close(out.logprobs[0], expected["logprobs"], 5e-4)
     assert tokenizer.decode(out.tokens[0]) == expected["text"]
+
+
+@pytest.mark.parametrize("name", PUBLISHED_SIZES)
+def test_a_published_config_caches_so_much_a_token(name):
+    kib, config = PUBLISHED_SIZES[name]
+    model = outline(config, "bfloat16", "reference")
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model))
+    short, long = (
+        nbytes(jax.eval_shape(functools.partial(sf.init_state, max_len=n), model).layers) for n in (4096, 8192)
+    )
+    assert (long - short) / 4096 / 1024 == pytest.approx(kib, abs=0.051)
+
+
+def test_deepseek_v3s_softmax_scale_is_not_on_the_rotation():
+    config = PUBLISHED_SIZES["DeepSeek-V3"][1] | dict(num_hidden_layers=1)
+    mixer = outline(config).blocks[0].mixer
+    assert (mixer.scale, mixer.rope.factor) == (pytest.approx(0.13523, abs=1e-5), 1)

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from scanfold.cache import Rows
-from scanfold.layers import Rope
+from scanfold.layers import Rope, Routing
 from scanfold.layers.kernels import AcceleratorKernels, Kernels
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.storage import store
 from tests import oracle
-from tests.support import KERNELS, NATIVE, assert_close, assert_same_bits
+from tests.support import KERNELS, NATIVE, assert_close, assert_same_bits, normal
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 everywhere = pytest.mark.parametrize("kernels", KERNELS, ids=str)
@@ -25,10 +25,6 @@ natively = pytest.mark.parametrize("kernels", NATIVE, ids=str)
 in_every_form = pytest.mark.parametrize(
     "kernels", [*KERNELS, AcceleratorKernels()], ids=[*map(str, KERNELS), "chunked"]
 )
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def rows_of(counts, starts, slots=None, width=None):
@@ -52,6 +48,62 @@ def test_matmul_and_lookup(kernels, dtype):
         assert [part.shape[1] for part in parts] == list(widths)
         assert_close(np.concatenate(parts, 1), x @ weight.astype(np.float64).T + bias, 3e-5)
         assert_same_bits(kernels.lookup(np.arange(len(weight))[::-1], matrix), weight[::-1].astype(np.float32))
+
+
+def encoded(encoding, groups, outputs, inputs):
+    """A stack of random matrices that use every code, and the floats that they stand for."""
+    random = np.random.default_rng(0)
+    if encoding == "bfloat16":
+        values = normal(0, groups, outputs, inputs).astype(jnp.bfloat16)
+        return Matrix(values, (outputs, inputs)), values.astype(np.float64)
+    codes = random.integers(256, size=(groups, outputs, inputs), dtype=np.uint8)
+    if encoding == "fp8":
+        values, scales = (
+            np.where(codes % 128 == 127, 0, codes).view(jnp.float8_e4m3fn),
+            normal(1, groups, outputs, 2) / 100,
+        )
+        return Matrix(values, (outputs, inputs), scales, 64), values.astype(np.float64) * scales.repeat(64, -1)[
+            ..., :inputs
+        ]
+    codes, exponents = codes % 16, random.integers(120, 128, (groups, outputs, inputs // 32), np.uint8)
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes < 8, 1, -1)
+    matrix = Matrix(codes[..., ::2] | codes[..., 1::2] << 4, (outputs, inputs), exponents, 32)
+    return matrix, values * 2.0 ** (exponents.repeat(32, -1) - 127.0)
+
+
+@everywhere
+@pytest.mark.parametrize(("encoding", "inputs"), [("bfloat16", 33), ("fp8", 70), ("mxfp4", 96)])
+def test_grouped_matmul(kernels, encoding, inputs):
+    matrix, floats = encoded(encoding, 5, 45, inputs)
+    matrix, bias = store(matrix, jnp.bfloat16, kernels.packs_weights), normal(2, 5, 45)
+    crowded = np.random.default_rng(0).choice([-1, 0, 2, 2, 2, 2, 4], 300)
+    for x, groups in ((normal(3, 1, inputs), np.array([4, 1])), (normal(4, 300, inputs), crowded)):
+        y = np.concatenate(kernels.grouped_matmul(x, matrix, bias, groups, widths=(5, 40)), axis=1)
+        expected = np.einsum("ti,toi->to", x.repeat(len(groups) // len(x), 0), floats[groups]) + bias[groups]
+        assert_close(y, expected * (groups >= 0)[:, None], 1e-4)
+
+
+@everywhere
+def test_routing_keeps_to_the_best_groups_and_ties_go_to_the_lower_index(kernels):
+    logits, bias = np.float32([[0, 0, 0, 0, 0, 0], [9, -9, 1, 1, -9, -9]]), np.full(6, -3, np.float32)
+    routing = Routing(2, sigmoid=True, scale=3, groups=3, top_groups=1, group_leaders=2)
+    weights, experts = kernels.route(logits, bias, routing=routing)
+    assert experts.tolist() == [[0, 1], [2, 3]]
+    assert_close(weights, 1.5)
+
+
+@everywhere
+def test_key_selection(kernels):
+    q, weights, keys = normal(0, 4, 3, 10), normal(1, 4, 3), normal(2, 300, 10)
+    weights[3], position = 0, np.array([-1, 4, 299, 200])  # every key ties for the last token
+    table = np.random.default_rng(0).permutation(61)[None]
+    pool = np.full((61, 5, 10), np.nan, np.float32)
+    pool[table[0, :60]] = keys.reshape(60, 5, 10)
+    selected = kernels.select_keys(q, weights, pool, table, np.zeros(4, int), position, count=7)
+    for t in range(4):
+        scores = weights[t] @ np.maximum(q[t].astype(np.float64) @ keys[: position[t] + 1].T, 0)
+        best = sorted(np.argsort(-scores, kind="stable")[:7])
+        assert selected[t].tolist() == best + [-1] * (7 - len(best))
 
 
 @everywhere
@@ -217,6 +269,12 @@ def calls(kernels):
             lambda x, w, b: kernels.matmul(x, Matrix(w, (9, 5)), b, widths=(4, 5)),
             shapes((3, 5), (9, 5), (9,)),
         ),
+        "grouped_matmul": (
+            lambda x, w, b: kernels.grouped_matmul(x, Matrix(w, (9, 5)), b, np.array([2, 0, -1, 2]), widths=(9,)),
+            shapes((2, 5), (3, 9, 5), (3, 9)),
+        ),
+        "route": (lambda x: kernels.route(x, None, routing=Routing(2))[0], shapes((3, 5))),
+        "combine": (kernels.combine, shapes((3, 2, 5), (3, 2))),
         "lookup": (lambda w: kernels.lookup(np.array([8, 1, 1]), Matrix(w, (9, 5))), shapes((9, 5))),
         "activate": (functools.partial(kernels.activate, kind="silu"), shapes((3, 5), (5,), (3, 5))),
         "norm": (functools.partial(kernels.norm, eps=0.1), shapes((3, 5), (5,), (5,))),
@@ -278,6 +336,8 @@ def test_wild_indices_stay_in_bounds(kernels):
             kernels.delta_rule(
                 normal(1, 6, 14), -np.ones((6, 1, 1), "f"), np.ones((6, 1), "f"), pool[:, None], rows, wild(1)
             ),
+            kernels.select_keys(normal(1, 2, 1, 8), normal(2, 2, 1), pool, wild(1, 2), wild(2), wild(2), count=2),
+            kernels.grouped_matmul(pool[0], Matrix(pool, (3, 8)), None, wild(3), widths=(3,)),
             kernels.lookup(wild(3), Matrix(pool[0], (3, 8))),
         ]
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))

@@ -12,7 +12,23 @@ from tests import tiny
 from tests.support import assert_close, assert_same_bits
 
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+YARN = dict(type="yarn", factor=4, original_max_position_embeddings=64, beta_fast=4, beta_slow=0.5)
 OLD_SPELLINGS = {
+    "qwen3_moe": dict(rope_theta=500, num_local_experts=None, num_experts=7),
+    "gpt_oss": dict(rope_theta=500, rope_scaling=YARN | dict(truncate=False)),
+    "deepseek_v3": dict(rope_theta=500, rope_scaling=YARN | dict(mscale=1, mscale_all_dim=0.7)),
+    "glm_moe_dsa": dict(rope_theta=500, index_topk_pattern="FFSF"),
+    "gemma3_text": dict(
+        rope_theta=5000,
+        rope_scaling=dict(rope_type="linear", factor=2),
+        rope_local_base_freq=100,
+        sliding_window_pattern=3,
+    ),
+    "kimi_linear": dict(
+        linear_attn_config=dict(full_attn_layers=[3, 5], kda_layers=[1, 2, 4], num_heads=3, head_dim=14),
+        linear_num_heads=None,
+        linear_head_dim=None,
+    ),
     "llama": dict(rope_theta=500.0, rope_scaling=dict(type="llama3", **LLAMA3), torch_dtype="float32"),
     "qwen2": dict(rope_theta=500, rope_scaling=None),
     "qwen3_5_text": dict(rope_theta=500.0, partial_rotary_factor=0.25, full_attention_interval=3),
@@ -52,6 +68,8 @@ def test_rope_theta_is_never_a_silent_default(tmp_path):
     def rope(**config):
         return sf.load(tiny.write("mistral", tmp_path, without=["rope_parameters"], **config)).blocks[0].mixer.rope
 
+    pasted = dict(rope_parameters={"rope_type": "default"}, rope_scaling={"type": "linear", "factor": 4})
+    assert rope(**pasted) == rope().slowed(4)
     assert rope(rope_theta=5e5) == rope(rope_parameters={"rope_theta": 5e5}) != rope() == rope(rope_theta=1e4)
 
 
@@ -89,6 +107,37 @@ def test_a_redundant_head_and_known_extras_are_skipped(model_of, tmp_path):
     assert_same_model(sf.load(tiny.save(tmp_path, config, weights)), model_of("qwen3"))
 
 
+def test_a_head_that_differs_from_the_embedding_is_kept(model_of, tmp_path):
+    assert_same_model(sf.load(tiny.write("llama", tmp_path, tie_word_embeddings=True)), model_of("llama"))
+
+
+def test_deepseeks_multi_token_head_is_skipped(model_of, tmp_path):
+    config, weights = parts_of("deepseek_v3")
+    weights |= {"model.layers.4.eh_proj.weight": np.ones(3, np.float32)}
+    assert_same_model(sf.load(tiny.save(tmp_path, config, weights)), model_of("deepseek_v3"))
+
+
+def test_the_gemma3_wrapper(model_of, tmp_path):
+    config, weights = parts_of("gemma3_text")
+    weights = {f"language_model.{name}": x for name, x in weights.items()} | {"vision_tower.w": np.ones(3, np.float32)}
+    wrapped = tiny.save(tmp_path, dict(model_type="gemma3", text_config=config), weights)
+    assert_same_model(sf.load(wrapped), model_of("gemma3_text"))
+
+
+def test_fp8_blocks_may_be_partial_and_stay_packed(tmp_path):
+    described = tiny.description("deepseek_v3")
+    described["config"]["quantization_config"] = dict(quant_method="fp8", weight_block_size=[24, 16])
+    packed = sf.load(tiny.save(tmp_path / "fp8", described["config"], tiny.tensors(described)))
+    plain = sf.load(tiny.save(tmp_path / "plain", parts_of("deepseek_v3")[0], tiny.tensors(described, unpacked=True)))
+    assert packed.blocks[1].mlp.experts.up.weight.values.dtype == ml_dtypes.float8_e4m3fn
+    assert_close(*(sf.step(model, sf.init_state(model, 2, 70), tiny.prompts())[0] for model in (packed, plain)))
+
+
+def test_mxfp4_stays_packed(model_of):
+    weight = model_of("gpt_oss_mxfp4").blocks[0].mlp.experts.up.weight
+    assert weight.values.nbytes + weight.scales.nbytes == 7 * 128 * 96 * 4.25 / 8
+
+
 def test_a_config_as_windows_saves_it(model_of, tmp_path):
     file = tiny.write("llama", tmp_path / "mon modèle") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
@@ -100,6 +149,7 @@ def test_a_config_as_windows_saves_it(model_of, tmp_path):
     [
         (dict(model_type="mamba"), "model_type is 'mamba'. It must be one of .*llama"),
         (dict(rope_parameters={"rope_type": "longrope"}), "rope_type is 'longrope'. It must be one of"),
+        (dict(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5. It must be 1 in this family"),
         (dict(hidden_act="relu2"), "hidden_act is 'relu2'"),
         (dict(hidden_size="60"), "hidden_size is '60'. It must be a whole number"),
         (dict(num_hidden_layers=10**9), "num_hidden_layers is 1000000000"),

@@ -9,6 +9,7 @@ import scanfold as sf
 from scanfold.layers import ShortConv
 from scanfold.layers.conformance import check_mixer
 from scanfold.layers.kernels import AcceleratorKernels
+from tests import tiny
 from tests.support import EMBED, GREEDY, MIXERS, assemble, assert_close
 
 
@@ -20,6 +21,17 @@ def mixer(name, kernels):
 @pytest.mark.parametrize(("kernels", "tolerance"), [("native", 0), ("reference", 1e-5)])
 def test_every_mixer_conforms(name, kernels, tolerance):
     check_mixer(mixer(name, kernels), EMBED, tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "kimi_linear" else pytest.mark.full) for name in tiny.names()]
+)
+def test_every_familys_mixers_conform(model_of, name):
+    model = model_of(name)
+    # A layer that reuses another's selection cannot run alone. The same-bits test covers it.
+    mixers = [block.mixer for block in model.blocks if not getattr(block.mixer, "reuses_selection", False)]
+    for one in {jax.tree.structure(one): one for one in mixers}.values():
+        check_mixer(one, model.embed_size, tolerance=0)
 
 
 def test_the_chunked_delta_rule_conforms():

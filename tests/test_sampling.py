@@ -97,6 +97,12 @@ def test_a_rows_seed_does_not_depend_on_its_company(kernels):
     assert tokens(5) != tokens(5)
 
 
+@everywhere
+def test_a_row_with_nothing_to_draw_gets_minus_one(kernels):
+    logits, banned = [[0, np.nan], [0, np.inf], [0, 0], [-np.inf, 0]], dict.fromkeys([0, 1], -np.inf)
+    assert draw(kernels, logits, logit_bias=[None, None, banned, None]).tolist() == [-1, -1, -1, 1]
+
+
 def test_under_a_trace_randomness_must_be_given(hybrid):
     logits, state = sf.step(hybrid, sf.init_state(hybrid, 2, 96), [[1], [2]])
     for traced in (
@@ -108,9 +114,11 @@ def test_under_a_trace_randomness_must_be_given(hybrid):
     for sampling in (sf.Sampling(temperature=0), sf.Sampling(seed=2**40 + 1, logit_bias={4: 2.0}, top_p=[0.5, 1])):
         assert jax.jit(sf.sample)(logits, state, sampling).tolist() == sf.sample(logits, state, sampling).tolist()
     swept = jax.vmap(lambda seed, heat: sf.sample(logits, state, sf.Sampling(heat, seed=seed)))(
-        jnp.arange(3), jnp.ones(3)
+        jnp.arange(-1, 3), jnp.array([1, 1, 1, -1])
     )
-    assert swept.tolist() == [sf.sample(logits, state, sf.Sampling(1, seed=seed)).tolist() for seed in range(3)]
+    assert swept.tolist() == [sf.sample(logits, state, sf.Sampling(1, seed=seed)).tolist() for seed in range(-1, 2)] + [
+        [-1, -1]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +127,7 @@ def test_under_a_trace_randomness_must_be_given(hybrid):
         ("temperature", -1), ("temperature", np.nan), ("temperature", np.inf), ("temperature", "hot"), ("top_k", -1),
         ("top_k", 1.5), ("top_p", 0), ("top_p", [0.5, 1.1]), ("min_p", 2), ("repetition_penalty", 0), ("seed", 1.5),
         ("frequency_penalty", np.inf), ("logit_bias", {-1: 1}), ("logit_bias", {1: np.nan}), ("logit_bias", {"a": 1}),
-        ("logit_bias", {3: 1}), ("top_p", [0.5, 0.5, 0.5]),
+        ("seed", jax.random.PRNGKey(1)), ("seed", jax.random.key(1)), ("logit_bias", {3: 1}), ("top_p", [0.5, 0.5, 0.5]),
     ],
 )  # fmt: skip
 def test_a_value_out_of_range_is_named(name, value):

@@ -76,7 +76,9 @@ def test_vmap_equals_a_loop(hybrid, state):
 
 
 def test_a_model_and_state_in_a_closure_give_the_same_bits(hybrid, state):
-    assert_same_bits(jax.jit(lambda: sf.step(hybrid, state, [[7], [8]]))(), sf.step(hybrid, state, [[7], [8]]))
+    assert_same_bits(
+        jax.jit(lambda t: sf.step(hybrid, state, [[7, t], [8, 8]]))(9), sf.step(hybrid, state, [[7, 9], [8, 8]])
+    )
 
 
 def test_embeddings_replace_the_lookup_and_mark_the_row(hybrid, state):
@@ -84,6 +86,13 @@ def test_embeddings_replace_the_lookup_and_mark_the_row(hybrid, state):
     logits, after = sf.step(hybrid, state, None, [1, 0], embeddings=hybrid.embed(tokens))
     assert_same_bits(logits, sf.step(hybrid, state, tokens, [1, 0])[0])
     assert after.edited.tolist() == [True, False]
+
+
+def test_an_infinite_token_leaves_the_earlier_ones_alone(hybrid, state):
+    x = np.array(hybrid.embed(ids(5, 2, 4)))
+    expected = np.array(sf.step(hybrid, state, None, all_logits=True, embeddings=x)[0])
+    x[:, 3] = np.inf
+    assert_same_bits(np.array(sf.step(hybrid, state, None, all_logits=True, embeddings=x)[0])[:, :3], expected[:, :3])
 
 
 def test_embeddings_are_differentiable(hybrid, state):
@@ -175,11 +184,16 @@ def test_bad_input_is_refused_and_loses_nothing(hybrid, state, arguments, messag
     assert state.lengths.tolist() == [5, 12]
 
 
-def test_other_mistakes_are_named(hybrid, state, model_of):
+def test_other_mistakes_are_named(hybrid, model_of):
     with pytest.raises(ValueError, match="prompt is empty"):
         sf.step(hybrid, sf.init_state(hybrid), [[]])
-    with pytest.raises(ValueError, match="made for another model"):
-        sf.step(model_of("llama"), state, [[1], [1]])
+    for other in model_of("mistral"), model_of("llama", dtype="bfloat16"), hybrid:
+        with pytest.raises(ValueError, match="made for another model or dtype"):
+            sf.step(model_of("llama"), sf.init_state(other), [[1]])
+    with pytest.raises(ValueError, match="only 256 positions"):
+        sf.step(model_of("gpt2"), sf.init_state(model_of("gpt2")), [[1] * 257])
+    with pytest.raises(ValueError, match="tokens must be ids from 0 to 210"):
+        hybrid.embed([-1])
     with pytest.raises(ValueError, match="max_len is 0"):
         sf.init_state(hybrid, 1, 0)
 

@@ -89,19 +89,24 @@ class Config:
             "original_max_position_embeddings",
             "max_position_embeddings",
         )
-        options = self.section("rope_parameters").values | self.section("rope_scaling").values
-        return Config({key: self.values[key] for key in inherited if key in self.values} | options)
+        options = {key: self.values[key] for key in inherited if key in self.values}
+        for section in self.section("rope_parameters"), self.section("rope_scaling"):
+            options |= section.values | ({"rope_type": kind} if (kind := section.get("rope_type", "type")) else {})
+        return Config(options)
 
-    def rope(self, head_size: int) -> Rope:
+    def rope(self, head_size: int, partial: bool = False) -> Rope:
+        """`partial` says whether the family can leave some of a head's channels unrotated."""
         options = self.rope_options()
         theta = options.number("rope_theta", default=1e4)
         size = int(head_size * options.number("partial_rotary_factor", default=1))
+        if size != head_size and not partial:
+            options.reject("partial_rotary_factor", "1 in this family")
         if theta <= 1:
             options.reject("rope_theta", "above 1")
         if size % 2 or not 0 < size <= min(head_size, 4096):
             options.reject("partial_rotary_factor", f"such that an even number of a head's {head_size} channels turn")
         rope = Rope.of(size, theta)
-        kind = options.choice("rope_type", "type", among=("default", "linear", "llama3", "yarn"), default="default")
+        kind = options.choice("rope_type", among=("default", "linear", "llama3", "yarn"), default="default")
         if kind == "default":
             return rope
         by = options.positive("factor")

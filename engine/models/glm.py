@@ -32,7 +32,9 @@ def _has_indexer(config: Config) -> list[bool]:
     derived = ["shared" if max(index - offset + 1, 0) % every else "full" for index in range(config.layers)]
     if isinstance(pattern := config.get("index_topk_pattern"), str | list):
         spelled = [{"F": "full", "S": "shared"}.get(str(letter), letter) for letter in pattern]
-        derived = Config({"index_topk_pattern": spelled}).kinds(derived, "full", "shared", key="index_topk_pattern")
+        derived = Config(config.values | {"index_topk_pattern": spelled}).kinds(
+            derived, "full", "shared", key="index_topk_pattern"
+        )
     kinds = config.kinds(derived, "full", "shared", key="indexer_types")
     if kinds[0] != "full":
         config.reject("indexer_types", "a list that begins with a full layer")

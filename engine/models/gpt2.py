@@ -34,10 +34,11 @@ def gpt2(config: Config, weights: Weights) -> Model:
         up, down = _linear(layer / "mlp.c_fc", embed, width), _linear(layer / "mlp.c_proj", width, embed)
         return parts.block(config, layer, mixer, MLP(up, down, parts.activation(config)), _norm, ("ln_1", "ln_2"))
 
+    embedding = body.linear("wte", config.size("vocab_size"), embed)
     return Model(
-        body.linear("wte", config.size("vocab_size"), embed),
+        embedding,
         tuple(block(index, body / "h" / index) for index in range(config.layers)),
         _norm(config, body / "ln_f", embed),
-        parts.head(config, weights),
+        parts.head(config, weights, embedding),
         positions=body.linear("wpe", config.size("n_positions", default=1024), embed),
     )

@@ -18,7 +18,7 @@ def half_split(heads: int, size: int, first: int, rotary: int) -> np.ndarray:
 def softmax_scale(config: Config) -> float:
     options = config.rope_options()
     scale = (config.size("qk_nope_head_dim") + config.size("qk_rope_head_dim")) ** -0.5
-    if options.get("rope_type", "type") in (None, "default"):
+    if options.get("rope_type") in (None, "default"):
         return scale
     return scale * yarn_gain(options.positive("factor"), options.number("mscale_all_dim", default=0)) ** 2
 

@@ -57,7 +57,10 @@ def attention(
     gated: bool = False,
     out: str = "o_proj",
 ) -> Attention:
-    """`bias` has a letter for each of q, k, v and o that has one. If `gated`, each head of q_proj is `[q | gate]`."""
+    """`bias` has a letter for each of q, k, v and o that has one.
+
+    `gated` is Qwen3.5's kind, where each head of q_proj is `[q | gate]` and only part of a head is rotated.
+    """
     heads, kv_heads, size = head_sizes(config)
     widths = {"q": heads * size * (1 + gated), "k": kv_heads * size, "v": kv_heads * size}
     parts = {part: weights.linear(f"{part}_proj", width, config.embed, part in bias) for part, width in widths.items()}
@@ -65,7 +68,9 @@ def attention(
         parts["q"], parts["gate"] = parts["q"].deal(heads, size, size)
     q_norm, k_norm = (head_norm(config, weights / name, size) if head_norm else None for name in ("q_norm", "k_norm"))
     projection = weights.linear(out, config.embed, heads * size, "o" in bias)
-    return Attention(Linear.fuse(**parts), projection, size, config.rope(size), window, q_norm=q_norm, k_norm=k_norm)
+    return Attention(
+        Linear.fuse(**parts), projection, size, config.rope(size, gated), window, q_norm=q_norm, k_norm=k_norm
+    )
 
 
 def attention_bias(config: Config) -> str:
@@ -104,12 +109,16 @@ def model(
     body = next((prefix for prefix in prefixes if "embed_tokens.weight" in prefix), prefixes[0])
     embedding = body.linear("embed_tokens", config.size("vocab_size"), config.embed)
     blocks = tuple(read_block(index, body / "layers" / index) for index in range(config.layers))
-    return Model(embedding, blocks, read_norm(config, body / final_norm, config.embed), head(config, weights))
+    return Model(
+        embedding, blocks, read_norm(config, body / final_norm, config.embed), head(config, weights, embedding)
+    )
 
 
-def head(config: Config, weights: Weights) -> Linear | None:
+def head(config: Config, weights: Weights, embedding: Linear) -> Linear | None:
+    """None if it is tied. Like transformers, this keeps a head that differs from the embedding whatever the config says."""
     weights = weights / "language_model" if "language_model.lm_head.weight" in weights else weights
-    if config.flag("tie_embedding", "tie_word_embeddings"):
-        weights.skip(r"lm_head\.weight")
+    tied = config.flag("tie_embedding", "tie_word_embeddings")
+    if tied and "lm_head.weight" not in weights:
         return None
-    return weights.linear("lm_head", config.size("vocab_size"), config.embed)
+    own = weights.linear("lm_head", embedding.outputs, embedding.inputs)
+    return None if tied and own.weight.values.equals(embedding.weight.values) else own

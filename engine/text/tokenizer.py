@@ -52,7 +52,11 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: ArrayLike | Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._core.decode(np.asarray(ids).tolist(), skip_special_tokens)
+        """Ids past the tokenizer's vocabulary, which models often pad, give no text."""
+        ids = np.asarray(ids)
+        if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0)):
+            raise ValueError("ids must be one row of token ids, none of them negative.")
+        return self._core.decode(ids.tolist(), skip_special_tokens)
 
     def stream(self, stop_strings: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
         """Decodes a reply as its ids arrive. `context` is the ids before it, which may decide its first space."""
@@ -136,6 +140,8 @@ class Tokenizer:
         return ids
 
     def _encode(self, text: str, **options: bool) -> list[int]:
+        if re.search("[\ud800-\udfff]", text):  # how Python passes on bytes that it could not decode
+            raise ValueError("The text is not valid UTF-8. Save or type it as UTF-8.")
         return self._core.encode(text, padding=None, truncation=None, **options).ids
 
 

@@ -25,6 +25,10 @@ class Commands(click.Group):
             raise  # click exits quietly
         except (ValueError, OSError, MemoryError) as error:
             raise click.ClickException(" ".join(str(error).split())) from None
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise click.ClickException("Out of memory. Lower --max-len, or use a smaller model or --dtype.") from None
 
 
 def together(*decorators: Decorator) -> Decorator:

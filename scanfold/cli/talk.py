@@ -99,6 +99,8 @@ class Talk:
                 break
             out = sf.generate(self.model, self.state, max_new_tokens=1, sampling=self.sampling, donate=True)
             self.state, closed = out.state, out.stopped.item()
+            if out.state.errors.item():
+                raise ValueError("The model's logits are not finite. Check its weights, or try --dtype float32.")
             piece = stream.push(out.tokens.item())
             click.echo(piece, nl=False, color=True)
             text += piece

@@ -103,6 +103,14 @@ struct Softmax {
   }
 };
 
+inline bool all_finite(Rectangle values, Int rows, Int size) {
+  Vec zeros{};
+  for (Int row = 0; row < rows; ++row) {
+    each_vector(size, [&](Int i, auto count) { zeros += 0.f * load(values[row] + i, count); });
+  }
+  return sum_lanes(zeros) == 0;
+}
+
 template <class T>
 void attend_as(const Call& call, const T* key_pool) {
   const Array &q = call.in[0], &keys = call.in[1], &values = call.in[2], &table = call.in[3], *rows = call.in + 4;
@@ -168,14 +176,23 @@ void attend_as(const Call& call, const T* key_pool) {
       for (Int key = 0; key < used; key += kPanel) {
         multiply(task.count, queries, PlainPanel<float>{block_keys[0] + key, kKeyBlock}, key_size, scores.from(0, key));
       }
+      auto within = [&](Int position) { return int(std::clamp<Int>(position - block, 0, kKeyBlock)); };
       for (Int i = 0; i < task.count; ++i) {
-        auto within = [&](Int position) { return int(std::clamp<Int>(position - block, 0, kKeyBlock)); };
         float rescale = softmax[i].take(scores[i], within(begin_of(token[i])), within(end_of(token[i])));
         for (Int c = 0; rescale != 1 && c < value_size; c += kLanes) store(sums[i] + c, load(sums[i] + c) * rescale);
       }
       head_values.prefetch(entries);
-      for (Int c = 0; c < value_size; c += kPanel) {
-        multiply(task.count, scores, PlainPanel<float>{block_values[0] + c, value_stride}, used, sums.from(0, c));
+      auto add_values = [&](Int i, Int count, Int from, Int to) {
+        for (Int c = 0; c < value_size; c += kPanel) {
+          multiply(count, scores.from(i, from), PlainPanel<float>{block_values[from] + c, value_stride}, to - from, sums.from(i, c));
+        }
+      };
+      // A weight of 0 hides a value only if that is finite. Otherwise each query takes just the keys that it sees.
+      bool alike = within(end_of(token[0])) == used && within(begin_of(token[task.count - 1])) == within(begin);
+      if (alike || all_finite(block_values, used, value_size)) {
+        add_values(0, task.count, 0, used);
+      } else {
+        for (Int i = 0; i < task.count; ++i) add_values(i, 1, within(begin_of(token[i])), within(end_of(token[i])));
       }
     }
 

@@ -67,8 +67,11 @@ inline void draw(const Call& call) {
 
     float top = largest(scores, vocab);
     int32_t& token = call.out[0].ints()[row];
-    token = (std::find(scores, scores + vocab, top) - scores) % vocab;
-    if (!(temperature > 0) || top_k == 1) return;
+    // Only a NaN or an infinite best logit makes this sum NaN.
+    float check = sum_over(vocab, [&](Int i, Int count) { return max(splat(-1), load(scores + i, count) - top); });
+    for (int index = 0; index < 7; ++index) check += 0 * option(index);
+    token = std::isnan(check) ? -1 : std::find(scores, scores + vocab, top) - scores;
+    if (token < 0 || !(temperature > 0) || top_k == 1) return;
 
     float *gaps = scores, cutoff = INFINITY;
     each_vector(vocab, [&](Int i, auto) { store(gaps + i, top - load(scores + i)); });

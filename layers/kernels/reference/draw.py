@@ -55,7 +55,8 @@ def gumbel(stream: Array, position: Array, vocab_size: int) -> Array:
 def draw(logits: Array, history: Array, lengths: Array, streams: Array, options: Options) -> Array:
     """`[rows]` tokens, from `logits [rows, vocab]` and the first `lengths` ids of `history [rows, max_len]`.
 
-    The noise depends only on the row's stream (`[rows, 2]` of key data), its length and the token id.
+    The noise depends only on the row's stream (`[rows, 2]` of key data), its length and the token id. A row with
+    a NaN among its logits or options, or with no finite best logit, gets -1.
     """
     penalised = (options.repetition_penalty != 1) | (options.frequency_penalty != 0) | (options.presence_penalty != 0)
     logits = lax.cond(penalised.any(), lambda: penalise(logits, history, lengths, options), lambda: logits)
@@ -75,4 +76,5 @@ def draw(logits: Array, history: Array, lengths: Array, streams: Array, options:
         drawn = jnp.argmax(jnp.where(gaps <= cutoff[:, None], scores + noise, -jnp.inf), axis=-1)
         return jnp.where(noisy, drawn.astype(jnp.int32), best)
 
-    return lax.cond(noisy.any(), with_noise, lambda: best)
+    possible = jnp.isfinite(logits.max(axis=-1)) & ~jnp.isnan(jnp.stack(options[:7])).any(axis=0)
+    return jnp.where(possible, lax.cond(noisy.any(), with_noise, lambda: best), -1)
