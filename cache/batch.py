@@ -43,7 +43,7 @@ class Rows(struct.PyTreeNode):
     offset: Array  # [rows] the index of the row's first token
     count: Array  # [rows] how many tokens it has, which may be 0
     start: Array  # [rows] the position of its first token
-    slot: Array  # [rows] where its slotted state is; no two rows with tokens share one
+    slot: Array  # [rows] where its slotted state is; no two rows share one
     width: int = static()  # no count is larger
 
     @classmethod

@@ -63,7 +63,7 @@ class RingCursor(struct.PyTreeNode):
 
 
 def import_ring(tails: Sequence[Array], end: int, capacity: int) -> tuple[tuple[Array, ...], RingCursor]:
-    """Rings `[capacity, ...]` and their cursor, from each layer's last rows `[valid, ...]` of an `end`-token prefill."""
+    """Rings `[capacity, ...]` and their cursor, from each layer's last rows `[valid, ...]` of `end` tokens."""
     cursor, lengths = RingCursor.empty(capacity), {len(tail) for tail in tails}
     valid = max(lengths, default=0)
     if len(lengths) > 1:

@@ -87,7 +87,7 @@ class LatentCache(struct.PyTreeNode):
             return self.replace(pools=(write(self.pools[0], slots, (latent, k_rotary)),))
         pools = []
         for pool, x, tile in zip(map(_untiled, self.pools), (latent, k_rotary), TILES[self.mode], strict=True):
-            if pool.dtype == jnp.int8:
+            if self.ctkv_scale is not None and pool.dtype == jnp.int8:
                 pool = write(pool.astype(x.dtype), slots, (to_int8(x / self.ctkv_scale).astype(x.dtype),)).astype(
                     jnp.int8
                 )

@@ -85,7 +85,9 @@ def paged_append(
     k, v = shapes("k", k, "N Hkv Dk"), shapes("v", v, "N Hkv Dv")
     dense, rows = table.rows("append_indptr", append_indptr, len(k), shapes["pages"], shapes["page"])
     row, index = rows.owners(len(k))
-    entries = locate(dense, row, jnp.where(index >= 0, rows.start[row] + index, -1), shapes["page"])
+    position = rows.start[row] + index
+    position = jnp.where((index >= 0) & (position < dense.shape[1] * shapes["page"]), position, -1)  # tables wrap
+    entries = locate(dense, row, position, shapes["page"])
 
     def append(pool: Array, x: Array) -> Array:
         pool = write(flat_pool(pool, layout), entries, (x,)).reshape(shapes["pages"], shapes["page"], *x.shape[1:])

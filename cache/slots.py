@@ -23,8 +23,9 @@ def map_slotted(function: Callable[..., Any], state: Tree, *others: Any) -> Tree
 
 
 def _checked(slots: ArrayLike, leaf: Any) -> jax.Array:
+    """Traced slots that are out of range point past the end, because -1 would wrap around to the last."""
     check_values("slots", f"be from 0 to {len(leaf) - 1}", lambda x: (x >= 0) & (x < len(leaf)), slots)
-    return jnp.asarray(slots)
+    return jnp.where(jnp.asarray(slots) < 0, len(leaf), jnp.asarray(slots))
 
 
 def snapshot(state: Any, slots: ArrayLike) -> Any:
@@ -32,7 +33,11 @@ def snapshot(state: Any, slots: ArrayLike) -> Any:
 
     `state` is any tree of layer states, such as `State.layers`, whose other leaves are `[slots, ...]`.
     """
-    return jax.tree.map(lambda x: None if is_paged(x) else jnp.asarray(x)[_checked(slots, x)], state, is_leaf=is_paged)
+
+    def get(leaf: Any) -> Any:
+        return None if is_paged(leaf) else jnp.asarray(leaf).at[_checked(slots, leaf)].get(mode="fill")
+
+    return jax.tree.map(get, state, is_leaf=is_paged)
 
 
 def restore(state: Tree, slots: ArrayLike, saved: Any) -> Tree:
@@ -41,6 +46,6 @@ def restore(state: Tree, slots: ArrayLike, saved: Any) -> Tree:
     def put(leaf: Any, value: Any) -> Any:
         if value.shape != (wanted := jnp.shape(jnp.asarray(slots)) + leaf.shape[1:]):
             raise ValueError(f"saved has a leaf of shape {list(value.shape)}, but these slots need {list(wanted)}.")
-        return jnp.asarray(leaf).at[_checked(slots, leaf)].set(value)
+        return jnp.asarray(leaf).at[_checked(slots, leaf)].set(value, mode="drop")
 
     return map_slotted(put, state, saved)

@@ -62,7 +62,9 @@ def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: A
     state = state.flag((limits > 0) & (state.lengths == 0), Error.EMPTY)
     tokens, lengths = jnp.zeros((state.batch, steps), jnp.int32), jnp.zeros(state.batch, jnp.int32)
     out = Generation(tokens, tokens.astype(jnp.float32), lengths, lengths > 0, state)
-    return lax.while_loop(lambda out: _any(running(out)), extend, out) if steps else out
+    run = min(model.kernels.steps_per_check, steps)  # finished rows sit out the rest of a run
+    body = extend if run == 1 else lambda out: lax.fori_loop(0, run, lambda _, out: extend(out), out)
+    return lax.while_loop(lambda out: _any(running(out)), body, out) if steps else out
 
 
 def _stop_ids(stop: Any, vocab_size: int) -> Any:

@@ -162,8 +162,8 @@ def step(
 
     Args:
         tokens: a list of id lists of any lengths, or `[B, T]` padded on the right.
-        lengths: `[B]` real tokens in each row, T by default. A row given none gets its last logits again, or zeros if it
-            has seen nothing.
+        lengths: `[B]` real tokens in each row, T by default. A row given none gets its last logits again, or
+            zeros if it has seen nothing.
         all_logits: return `[B, T, V]`, with zeros for padding, in place of `[B, V]` at each row's last token.
         embeddings: `[B, T, d]` to use in place of the lookup; `tokens` may then be None. The row is marked as edited.
         donate: update the state in place. The old one must not be used again.

@@ -18,7 +18,7 @@ def same(claim: str, a: np.ndarray, b: np.ndarray) -> None:
 
 def delta_rule() -> None:
     inputs = noise(1, 9, 2 * 8 + 2 * 4), -abs(noise(1, 9, 2)), np.full((1, 9, 2), 0.5)  # one key head, two value heads
-    taps, empty = noise(24, 4), layers.DeltaState(memory=np.zeros((1, 2, 8, 4)))
+    taps, empty = noise(24, 4), layers.DeltaState.zeros(1, key_heads=1, value_heads=2, key_size=8, value_size=4)
     whole, _ = layers.gated_delta_rule(*inputs, taps, empty, form="chunked")
     _, state = layers.gated_delta_rule(*(x[:, :8] for x in inputs), taps, empty)
     last, _ = layers.gated_delta_rule(*(x[:, 8:] for x in inputs), taps, state, form="step")

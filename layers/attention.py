@@ -82,7 +82,7 @@ class Attention(Layer):
             pool, table = new_state.pool, rows.slot[:, None]
         else:
             # The chunk has overwritten keys that its first queries need, so they read a wider copy of the old ring.
-            capacity, table = state.capacity + rows.width, jnp.arange(len(rows.slot))[:, None]
+            capacity, table = -(-(state.capacity + rows.width) // 16) * 16, jnp.arange(len(rows.slot))[:, None]
             wide = resize(state.pool[rows.slot], rows.start, capacity)
             pool = self.kernels.write(wide, locate(table, *batch.owners, capacity), kv)
         return self.kernels.attend(q, pool, pool, table, rows, self.sinks, reading=reading), new_state

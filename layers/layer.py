@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import jax
 from flax import struct
 from jax import Array
 
@@ -13,6 +14,16 @@ class Layer(struct.PyTreeNode):
     """A value: its arrays are leaves and its settings are static. `prepare` chooses its kernels."""
 
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels(), kw_only=True)
+
+
+def with_kernels(node: Any, kernels: Kernels) -> Any:
+    """The same tree, with these kernels in every layer."""
+    if not isinstance(node, Layer):
+        return node
+    children = jax.tree.map(
+        lambda x: with_kernels(x, kernels), node, is_leaf=lambda x: x is not node and isinstance(x, Layer)
+    )
+    return children.replace(kernels=kernels)
 
 
 class Mixer(Protocol):

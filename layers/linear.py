@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,10 @@ from jax import Array
 from scanfold.cache.batch import static
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.layer import Layer
-from scanfold.layers.storage import expanded
 from scanfold.layers.stored import concatenate, stack
 
 
-def _alike(linears: Sequence[Linear]) -> list[Matrix]:
-    """Their weights, as floats if some are quantised and some are not."""
-    weights = [linear.weight for linear in linears]
-    mixed = len({weight.block for weight in weights}) > 1
-    return [Matrix(expanded(weight), weight.shape) for weight in weights] if mixed else weights
+MIXED = "Projections that are used as one must all be quantised, or none. Use a checkpoint that is."
 
 
 class Linear(Layer):
@@ -33,6 +29,7 @@ class Linear(Layer):
     weight: Matrix
     bias: Array | None = None  # [out], or [groups, out]
     parts: tuple[tuple[str, int], ...] = static(default=())  # the name and width of each fused projection
+    rest: Linear | None = None  # further parts, where some are quantised and some are not
 
     @classmethod
     def of(cls, weight: Any, bias: Any = None) -> Linear:
@@ -52,16 +49,23 @@ class Linear(Layer):
     @classmethod
     def fuse(cls, **parts: Linear) -> Linear:
         """Several projections of one input, as one that reads the input once."""
-        linears, widths = list(parts.values()), tuple((name, part.outputs) for name, part in parts.items())
+        if any(part.rest for part in parts.values()):
+            raise ValueError(MIXED)
+        runs = itertools.groupby(parts.items(), lambda named: named[1].weight.block)
+        alike = dict(next(runs)[1])
+        others = {name: part for name, part in parts.items() if name not in alike}
+        linears, widths = list(alike.values()), tuple((name, part.outputs) for name, part in alike.items())
         shape = sum(part.outputs for part in linears), linears[0].inputs
-        weight = jax.tree.map(lambda *x: concatenate(x), *(weight.replace(shape=shape) for weight in _alike(linears)))
+        weight = jax.tree.map(lambda *x: concatenate(x), *(part.weight.replace(shape=shape) for part in linears))
         biases = [np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in linears]
-        return cls(weight, concatenate(biases) if any(part.bias is not None for part in linears) else None, widths)
+        bias = concatenate(biases) if any(part.bias is not None for part in linears) else None
+        return cls(weight, bias, widths, cls.fuse(**others) if others else None)
 
     @classmethod
     def stack(cls, linears: Sequence[Linear]) -> Linear:
-        alike = (linear.replace(weight=weight) for linear, weight in zip(linears, _alike(linears), strict=True))
-        return jax.tree.map(lambda *x: stack(x), *alike)
+        if len({jax.tree.structure(linear) for linear in linears}) > 1:
+            raise ValueError(MIXED)
+        return jax.tree.map(lambda *x: stack(x), *linears)
 
     def select(self, outputs: np.ndarray) -> Linear:
         """Only these outputs, in this order."""
@@ -79,10 +83,10 @@ class Linear(Layer):
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[0]
+        return self.weight.shape[0] + (self.rest.outputs if self.rest else 0)
 
     def width(self, part: str) -> int:
-        return dict(self.parts)[part]
+        return self.rest.width(part) if self.rest and part not in dict(self.parts) else dict(self.parts)[part]
 
     def __call__(self, x: Array, groups: Array | None = None) -> Array:
         """`[..., in]` to `[..., out]`, in float32.
@@ -90,16 +94,18 @@ class Linear(Layer):
         A stack is told which of its matrices to use by `groups [tokens, k]`, where -1 gives zeros. It takes
         `[tokens, in]` or `[tokens, k, in]` to `[tokens, k, out]`.
         """
-        return self._project(x, groups, (self.outputs,))[0]
+        (y,) = self._project(x, groups, self.weight.shape[:1])
+        return jnp.concatenate([y, self.rest(x, groups)], axis=-1) if self.rest else y
 
     def split(self, x: Array, groups: Array | None = None) -> dict[str, Array]:
         """The result of each fused part, by name."""
         names, widths = zip(*self.parts, strict=True)
-        return dict(zip(names, self._project(x, groups, widths), strict=True))
+        results = dict(zip(names, self._project(x, groups, widths), strict=True))
+        return results | self.rest.split(x, groups) if self.rest else results
 
     def per_head(self, x: Array) -> Array:
-        """`[tokens, heads, in]` through a stack with one matrix for each head."""
-        return self(x, jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2]))
+        """`[tokens, heads, in]` through a stack with one matrix for each head, and no bias."""
+        return self.kernels.batched_matmul(x, self.weight)
 
     def lookup(self, ids: Array) -> Array:
         """The weight's rows, as an embedding table."""

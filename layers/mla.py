@@ -116,7 +116,8 @@ class MLA(Layer):
 
     def init_state(self, size: Size) -> tuple[Paged, ...]:
         """The latents, and then the indexer's keys if it has one."""
-        latents = Paged.init(size, self.project.rank + self.project.rotary)
+        width = self.project.rank + self.project.rotary
+        latents = Paged.init(size, width + -width % self.kernels.pool_multiple)
         return (latents, Paged.init(size, self.indexer.project.width("k"))) if self.indexer else (latents,)
 
     def __call__(self, x: Array, state: tuple[Paged, ...], batch: Batch) -> tuple[Array, tuple[Paged, ...]]:

@@ -8,23 +8,22 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from scanfold.layers.kernels.matrix import PANEL, Matrix, to_panels, word_steps
+from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix
 from scanfold.layers.stored import Stored
 
 READ_ELEMENTS = 1 << 22  # read from disk at a time
 
 
-def store(weight: Matrix, dtype: DTypeLike, packed: bool) -> Matrix:
-    """The matrix on the device, in panels if `packed`. A float matrix takes `dtype`; FP8 and MXFP4 stay as they are."""
+def store(weight: Matrix, dtype: DTypeLike, panel: int) -> Matrix:
+    """The matrix on the device, in panels unless `panel` is 0. Floats take `dtype`; FP8 and MXFP4 stay as they are."""
+    pack, pack_scales = weight.packers(panel) if panel else (lambda x: x, lambda x: x)
+    floats = weight.scales is None
 
     def values(x: Any) -> Any:
-        x = x.astype(dtype, copy=False) if weight.scales is None else x
-        return to_panels(x, word_steps(x.dtype)) if packed else x
+        return pack(x.astype(dtype, copy=False) if floats else x)
 
-    def scales(x: Any) -> Any:
-        return to_panels(x, 1) if packed else x
-
-    return weight.unpack().map(lambda x: _arranged(x, values), lambda x: _arranged(x, scales), packed=packed)
+    changes = dict(panel=panel, decodes_to="float32" if floats else np.dtype(dtype).name)
+    return weight.unpack().map(lambda x: _arranged(x, values), lambda x: _arranged(x, pack_scales), **changes)
 
 
 def expanded(weight: Matrix) -> Stored:
@@ -43,7 +42,7 @@ def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
         return jax.device_put(arrange(jax.numpy.array(source) if isinstance(source, np.ndarray) else source))
     result = jax.eval_shape(arrange, jax.ShapeDtypeStruct(source.shape, source.dtype))
     values, filled = _aligned(result.shape, result.dtype), 0
-    least = PANEL if len(source.shape) == 2 else 1
+    least = TILE_PANEL if len(source.shape) == 2 else 1  # whole panels of either kind
     rows = least * max(1, READ_ELEMENTS // (least * math.prod(source.shape[1:])))
     for begin in range(0, source.shape[0], rows):
         piece = arrange(source.read(begin, min(begin + rows, source.shape[0])))

@@ -1,15 +1,21 @@
 """Helpers that several test files share."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
 import scanfold as sf
 from scanfold.layers import MLA, Attention, Block, GatedDelta, Indexer, Model, MoE, ShortConv
 from scanfold.layers.kernels import Kernels, NativeKernels, library
+from scanfold.layers.kernels.pallas import PallasKernels
 
 EMBED, VOCAB = 40, 211
 GREEDY = sf.Sampling(temperature=0)
 NATIVE = [NativeKernels(name) for name in library.instruction_sets()]
+# Each platform's kernels: for real on that platform, and otherwise interpreted.
+PALLAS = [PallasKernels(name, interpret=jax.default_backend() != name) for name in ("gpu", "tpu")]
+EXACT = [dataclasses.replace(kernels, exact=True) for kernels in PALLAS]
 KERNELS = [Kernels(), *NATIVE]
 MIXERS = {
     "delta": lambda key: GatedDelta.init(key, EMBED, heads=3, key_size=10, value_size=14),

@@ -12,19 +12,19 @@ import pytest
 
 from scanfold.cache import Rows
 from scanfold.layers import Rope, Routing
-from scanfold.layers.kernels import AcceleratorKernels, Kernels
-from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels import AcceleratorKernels, Kernels, pallas
+from scanfold.layers.kernels.matrix import PANEL, Matrix
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.storage import store
 from tests import oracle
-from tests.support import KERNELS, NATIVE, assert_close, assert_same_bits, normal
+from tests.support import EXACT, KERNELS, NATIVE, PALLAS, assert_close, assert_same_bits, normal
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 everywhere = pytest.mark.parametrize("kernels", KERNELS, ids=str)
 natively = pytest.mark.parametrize("kernels", NATIVE, ids=str)
-in_every_form = pytest.mark.parametrize(
-    "kernels", [*KERNELS, AcceleratorKernels()], ids=[*map(str, KERNELS), "chunked"]
-)
+# For the kernels that Pallas has too. Theirs multiply in the weights' dtype, so they get operands that it holds exactly.
+with_pallas = pytest.mark.parametrize("kernels", [*KERNELS, *PALLAS], ids=str)
+in_every_form = pytest.mark.parametrize("kernels", [*KERNELS, *PALLAS, *EXACT, AcceleratorKernels()], ids=str)
 
 
 def rows_of(counts, starts, slots=None, width=None):
@@ -38,12 +38,13 @@ def test_the_native_kernels_were_built():
     assert NATIVE[-1].instruction_set == "baseline"
 
 
-@everywhere
+@pytest.mark.parametrize("kernels", [*KERNELS, *EXACT], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_matmul_and_lookup(kernels, dtype):
     for rows, inputs, widths in [(1, 1, (1,)), (7, 33, (5, 64, 30)), (203, 70, (97,))]:
         x, bias, weight = normal(0, rows, inputs), normal(1, sum(widths)), normal(2, sum(widths), inputs).astype(dtype)
-        matrix = store(Matrix(weight, weight.shape), dtype, kernels.packs_weights)
+        x = x.astype(dtype).astype(np.float32) if kernels.name == "pallas" else x
+        matrix = store(plain := Matrix(weight, weight.shape), dtype, kernels.panel(plain))
         parts = jax.jit(functools.partial(kernels.matmul, widths=widths))(x, matrix, bias)
         assert [part.shape[1] for part in parts] == list(widths)
         assert_close(np.concatenate(parts, 1), x @ weight.astype(np.float64).T + bias, 3e-5)
@@ -71,13 +72,17 @@ def encoded(encoding, groups, outputs, inputs):
     return matrix, values * 2.0 ** (exponents.repeat(32, -1) - 127.0)
 
 
-@everywhere
+@with_pallas
 @pytest.mark.parametrize(("encoding", "inputs"), [("bfloat16", 33), ("fp8", 70), ("mxfp4", 96)])
 def test_grouped_matmul(kernels, encoding, inputs):
     matrix, floats = encoded(encoding, 5, 45, inputs)
-    matrix, bias = store(matrix, jnp.bfloat16, kernels.packs_weights), normal(2, 5, 45)
+    matrix, bias = (
+        store(matrix, jnp.bfloat16 if encoding == "bfloat16" else jnp.float32, kernels.panel(matrix)),
+        normal(2, 5, 45),
+    )
     crowded = np.random.default_rng(0).choice([-1, 0, 2, 2, 2, 2, 4], 300)
     for x, groups in ((normal(3, 1, inputs), np.array([4, 1])), (normal(4, 300, inputs), crowded)):
+        x = x.astype(matrix.compute_dtype).astype(np.float32)
         y = np.concatenate(kernels.grouped_matmul(x, matrix, bias, groups, widths=(5, 40)), axis=1)
         expected = np.einsum("ti,toi->to", x.repeat(len(groups) // len(x), 0), floats[groups]) + bias[groups]
         assert_close(y, expected * (groups >= 0)[:, None], 1e-4)
@@ -121,7 +126,7 @@ def test_activations(kernels):
         assert np.isnan(kernels.activate(np.float32([np.nan]), kind=kind)).all()
 
 
-@everywhere
+@pytest.mark.parametrize("kernels", [*KERNELS, *EXACT], ids=str)
 @pytest.mark.parametrize("size", [1, 37, 200])
 def test_norms_and_logsumexp(kernels, size):
     x, scale, bias = 3 * normal(0, 5, size) + 1, normal(1, size), normal(2, size)
@@ -168,22 +173,28 @@ def paged_attention(kernels, q, keys, values, counts, page, dtype=jnp.float32, s
     return [out[offset : offset + count] for offset, count in zip(rows.offset, counts, strict=True)]
 
 
-@everywhere
+@with_pallas
 @pytest.mark.parametrize(
     ("group", "key_size", "value_size", "page", "window", "dtype"),
-    [(3, 20, 20, 16, 0, jnp.bfloat16), (5, 7, 45, 1, 70, jnp.float16), (1, 64, 32, 100, 5, jnp.float32)],
+    [
+        (3, 20, 20, 16, 0, jnp.bfloat16),
+        (5, 7, 45, 1, 70, jnp.float16),
+        (1, 64, 32, 100, 5, jnp.float32),
+        (2, 144, 48, 32, 600, jnp.float32),
+    ],
 )
 def test_attention(kernels, group, key_size, value_size, page, window, dtype):
-    lengths, counts = [300, 1, 9, 131], [1, 1, 0, 75]
+    lengths, counts = [1100, 1, 9, 131], [1, 1, 0, 75]
+    tolerance = 4 * float(jnp.finfo(dtype).eps) if kernels.name == "pallas" and dtype != jnp.float32 else 1e-5
     q = [normal(n, count, 2 * group, key_size) for n, count in zip(lengths, counts, strict=True)]
     keys, values = ([normal(n + size, n, 2, size).astype(dtype) for n in lengths] for size in (key_size, value_size))
     sinks = normal(0, 2 * group) if window else None
     results = paged_attention(kernels, q, keys, values, counts, page, dtype, sinks, ring=page == 100, window=window)
     for out, *qkv in zip(results, q, keys, values, strict=True):
-        assert_close(out, oracle.attend(*qkv, window=window, sinks=sinks))
+        assert_close(out, oracle.attend(*qkv, window=window, sinks=sinks), tolerance)
 
 
-@everywhere
+@with_pallas
 def test_a_window_counts_the_querys_own_key(kernels):
     zeros, positions = np.zeros((10, 1, 1), np.float32), np.arange(10, dtype=np.float32).reshape(10, 1, 1)
     assert paged_attention(kernels, [zeros[:1]], [zeros], [positions], [1], 4, window=4)[0].item() == 7.5
@@ -240,7 +251,7 @@ def test_strong_decay_stays_exact(kernels):
         assert_close(actual, expected, 1e-6)
 
 
-@everywhere
+@with_pallas
 def test_the_key_norm_adds_epsilon_to_the_sum_of_squares(kernels):
     for entry, expected in ((1e-4, 0.06623), (0, 0)):
         qkv = np.concatenate([np.full((1, 256), entry), [[1]]], 1)
@@ -248,7 +259,7 @@ def test_the_key_norm_adds_epsilon_to_the_sum_of_squares(kernels):
         assert_close(memory, expected)
 
 
-@everywhere
+@with_pallas
 def test_the_memory_tracks_float64_over_32768_tokens(kernels):
     inputs = (
         normal(0, 32768, 20),
@@ -273,6 +284,7 @@ def calls(kernels):
             lambda x, w, b: kernels.grouped_matmul(x, Matrix(w, (9, 5)), b, np.array([2, 0, -1, 2]), widths=(9,)),
             shapes((2, 5), (3, 9, 5), (3, 9)),
         ),
+        "batched_matmul": (lambda x, w: kernels.batched_matmul(x, Matrix(w, (9, 5))), shapes((2, 3, 5), (3, 9, 5))),
         "route": (lambda x: kernels.route(x, None, routing=Routing(2))[0], shapes((3, 5))),
         "combine": (kernels.combine, shapes((3, 2, 5), (3, 2))),
         "lookup": (lambda w: kernels.lookup(np.array([8, 1, 1]), Matrix(w, (9, 5))), shapes((9, 5))),
@@ -293,9 +305,17 @@ def calls(kernels):
     }
 
 
-@pytest.mark.parametrize("name", calls(Kernels()))
-def test_a_native_kernel_keeps_its_bits_under_vmap(name):
-    function, arrays = calls(NATIVE[0])[name]
+each_call = pytest.mark.parametrize(
+    ("kernels", "name"),
+    [(NATIVE[0], name) for name in calls(Kernels())]
+    + [(EXACT[0], name) for name in calls(Kernels()) if name in pallas.KERNELS],
+    ids=str,
+)
+
+
+@each_call
+def test_a_kernel_keeps_its_bits_under_vmap(kernels, name):
+    function, arrays = calls(kernels)[name]
     for batched in {0, len(arrays) - 1}:
         lanes = normal(7, 2, 3, *arrays[batched].shape)
         of_lane = jax.jit(lambda x, at=batched: function(*arrays[:at], x, *arrays[at + 1 :]))
@@ -304,9 +324,9 @@ def test_a_native_kernel_keeps_its_bits_under_vmap(name):
             assert_same_bits([np.array(x)[index] for x in jax.tree.leaves(together)], of_lane(lanes[index]))
 
 
-@pytest.mark.parametrize("name", calls(Kernels()))
-def test_a_native_kernels_gradient_matches_finite_differences(name):
-    function, arrays = calls(NATIVE[0])[name]
+@each_call
+def test_a_kernels_gradient_matches_finite_differences(kernels, name):
+    function, arrays = calls(kernels)[name]
 
     def loss(arrays):
         return sum(jnp.sum(x * normal(0, *x.shape)) for x in jax.tree.leaves(function(*arrays)))
@@ -351,7 +371,7 @@ def test_wrong_shapes_never_reach_the_native_code():
 
 
 def test_several_threads_can_call_at_once():
-    weight = store(Matrix(normal(0, 512, 512), (512, 512)), jnp.bfloat16, True)
+    weight = store(Matrix(normal(0, 512, 512), (512, 512)), jnp.bfloat16, PANEL)
     run = jax.jit(lambda x, weight: NATIVE[0].matmul(x, weight, None, widths=(512,))[0])
     inputs = [normal(seed, 40, 512) for seed in range(64)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

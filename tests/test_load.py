@@ -124,12 +124,16 @@ def test_the_gemma3_wrapper(model_of, tmp_path):
     assert_same_model(sf.load(wrapped), model_of("gemma3_text"))
 
 
-def test_fp8_blocks_may_be_partial_and_stay_packed(tmp_path):
-    described = tiny.description("deepseek_v3")
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_text"])  # the second fuses FP8 projections with float ones
+def test_fp8_blocks_may_be_partial_and_stay_packed(tmp_path, name):
+    described = tiny.description(name)
     described["config"]["quantization_config"] = dict(quant_method="fp8", weight_block_size=[24, 16])
     packed = sf.load(tiny.save(tmp_path / "fp8", described["config"], tiny.tensors(described)))
-    plain = sf.load(tiny.save(tmp_path / "plain", parts_of("deepseek_v3")[0], tiny.tensors(described, unpacked=True)))
-    assert packed.blocks[1].mlp.experts.up.weight.values.dtype == ml_dtypes.float8_e4m3fn
+    plain = sf.load(tiny.save(tmp_path / "plain", parts_of(name)[0], tiny.tensors(described, unpacked=True)))
+    block = packed.blocks[1]
+    assert (
+        block.mlp.experts.up if name == "deepseek_v3" else block.mixer.project
+    ).weight.values.dtype == ml_dtypes.float8_e4m3fn
     assert_close(*(sf.step(model, sf.init_state(model, 2, 70), tiny.prompts())[0] for model in (packed, plain)))
 
 
@@ -194,7 +198,7 @@ def test_a_bad_option_is_named(folder_of, options):
 
 def test_without_native_kernels_auto_warns_once_and_native_raises(folder_of, monkeypatch):
     monkeypatch.setattr(kernels.library, "instruction_sets", tuple)
-    kernels._warn_once.cache_clear()
+    kernels.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="slower plain JAX kernels"):
         assert sf.load(folder_of("llama")).kernels.name == "reference"
     sf.load(folder_of("llama"))

@@ -63,6 +63,7 @@ def test_a_snapshot_restores_each_layers_own_state():
     saved = cache.snapshot(state, [2])
     restored = jax.jit(cache.restore)(state, np.array([0]), saved)
     assert saved[1] is None
+    assert_same_bits(jax.jit(cache.restore)(state, np.array([-1]), saved), state)
     assert_same_bits(restored, jax.tree.map(lambda x: x if x is paged.pool else x[[2, 1, 2]], state))
 
 
@@ -100,7 +101,7 @@ def test_masked_keys_do_not_leak_when_real_scores_are_very_low(kernels):
 def test_a_sink_counts_once_and_is_not_scaled(kernels, queries):
     # The window leaves three keys, in two blocks, and the blocks before them empty.
     q, ones = np.zeros((queries, 1, 1)), np.ones((513, 1, 1))
-    for sink, scale, expected in ((0, None, 0.75), (math.log(3), 9.0, 0.5), (-np.inf, None, 1), (200, None, 0)):
+    for sink, scale, expected in ((0, None, 0.75), (math.log(3), jnp.sqrt(9), 0.5), (-np.inf, None, 1), (200, None, 0)):
         assert_close(layers.attend(q, ones, ones, window=3, sinks=[sink], scale=scale, kernels=kernels), expected)
 
 
@@ -179,7 +180,7 @@ def z(*shape):
     return np.zeros(shape, np.float32)
 
 
-POOL, TABLE, MEMORY = z(3, 4, 2, 6), PageTable([0, 2], [0, 1], [1]), DeltaState(z(1, 2, 4, 4))
+POOL, TABLE, MEMORY = z(3, 4, 2, 6), PageTable([0, 2], [0, 1], [1]), DeltaState(z(1, 2, 4, 4), z(1, 3, 16))
 MISTAKES = {
     "taps has the shape": lambda: layers.causal_conv(z(1, 2, 5), z(4, 5)),
     "state has the shape": lambda: layers.causal_conv(z(1, 2, 5), z(5, 4), z(1, 5, 3)),

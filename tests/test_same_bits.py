@@ -28,7 +28,8 @@ def on_a_random_schedule(model, tokens, random):
     state = state.replace(table=random.permutation(np.array(state.table).ravel()).reshape(batch, -1))
     widths, results = [1, int(random.integers(2, 70))], []
     while (done := int(np.array(state.lengths)[row])) < len(tokens) - 1:
-        library.set_threads(model.kernels.instruction_set, int(random.integers(1, 5)))
+        for kernels in NATIVE:
+            library.set_threads(kernels.instruction_set, int(random.integers(1, 5)))
         width = random.choice(widths)
         lengths = np.minimum(random.integers(width + 1, size=batch), len(tokens) - 1 - np.array(state.lengths))
         chunk, count = random.integers(model.vocab_size, size=(batch, width)), lengths[row]

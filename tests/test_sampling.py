@@ -127,7 +127,8 @@ def test_under_a_trace_randomness_must_be_given(hybrid):
         ("temperature", -1), ("temperature", np.nan), ("temperature", np.inf), ("temperature", "hot"), ("top_k", -1),
         ("top_k", 1.5), ("top_p", 0), ("top_p", [0.5, 1.1]), ("min_p", 2), ("repetition_penalty", 0), ("seed", 1.5),
         ("frequency_penalty", np.inf), ("logit_bias", {-1: 1}), ("logit_bias", {1: np.nan}), ("logit_bias", {"a": 1}),
-        ("seed", jax.random.PRNGKey(1)), ("seed", jax.random.key(1)), ("logit_bias", {3: 1}), ("top_p", [0.5, 0.5, 0.5]),
+        ("seed", jax.random.PRNGKey(1)), ("seed", jax.random.key(1)),
+        ("logit_bias", {3: 1}), ("top_p", [0.5, 0.5, 0.5]),
     ],
 )  # fmt: skip
 def test_a_value_out_of_range_is_named(name, value):

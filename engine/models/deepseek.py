@@ -1,5 +1,6 @@
 """DeepSeek-V2 and V3: latent attention, and routed experts beside shared ones."""
 
+import dataclasses
 from collections.abc import Callable
 
 from scanfold.engine.models import experts, latent, parts
@@ -13,7 +14,7 @@ def _grouped(config: Config, routing: Routing, leaders: int) -> Routing:
     top_groups, size = config.size("topk_group", default=groups, most=groups), experts.count(config) // groups
     if size * groups != experts.count(config) or size * top_groups < routing.chosen:
         config.reject("n_group", "a divisor of the expert count that leaves enough experts in the chosen groups")
-    return Routing(**vars(routing) | dict(groups=groups, top_groups=top_groups, group_leaders=min(leaders, size)))
+    return dataclasses.replace(routing, groups=groups, top_groups=top_groups, group_leaders=min(leaders, size))
 
 
 def _with_shared(config: Config, weights: Weights, moe: MoE) -> MoE:
@@ -72,6 +73,7 @@ def assemble(
 
 
 def deepseek_v2(config: Config, weights: Weights) -> Model:
+    config = Config(config.values | {"rope_interleave": True})  # this family has no such choice
     return assemble(config.defaults(first_k_dense_replace=0, n_shared_experts=2, q_lora_rank=1536), weights, _v2_moe)
 
 

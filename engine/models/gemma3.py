@@ -9,7 +9,6 @@ from scanfold.layers import Block, Model
 DEFAULTS = dict(
     vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, head_dim=256, query_pre_attn_scalar=256,
     sliding_window=4096, hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True, rope_theta=1e6,
-    max_position_embeddings=131072,
 )  # fmt: skip
 
 

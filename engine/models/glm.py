@@ -43,7 +43,10 @@ def _has_indexer(config: Config) -> list[bool]:
 
 def glm_moe_dsa(config: Config, weights: Weights) -> Model:
     config = config.defaults(first_k_dense_replace=3, n_shared_experts=1, routed_scaling_factor=2.5, rms_norm_eps=1e-5)
-    config, has_indexer = config.defaults(q_lora_rank=2048), _has_indexer(config)
+    config, has_indexer = (
+        Config(config.values | {"rope_interleave": True}).defaults(q_lora_rank=2048),
+        _has_indexer(config),
+    )
 
     def mixer(index: int, attention: Weights) -> MLA:
         if not has_indexer[index]:

@@ -1,6 +1,6 @@
 """Kimi Linear: a delta rule with a decay for each channel, and latent attention with no rotation."""
 
-import numpy as np
+import jax.numpy as jnp
 
 from scanfold.engine.models import deepseek, latent, parts
 from scanfold.engine.models.config import Config
@@ -21,7 +21,7 @@ def _delta(config: Config, weights: Weights) -> GatedDelta:
     )
     return GatedDelta(
         project,
-        np.concatenate([weights.taps(f"{part}_conv1d", heads * size, taps) for part in "qkv"], axis=1),
+        jnp.concatenate([weights.taps(f"{part}_conv1d", heads * size, taps) for part in "qkv"], axis=1),
         weights.array("A_log", 1, 1, heads, 1).ravel(),
         weights.array("dt_bias", heads * size),
         parts.norm(config, weights / "o_norm", size),
@@ -38,17 +38,18 @@ def kimi_linear(config: Config, weights: Weights) -> Model:
         first_k_dense_replace=1, num_shared_experts=1, routed_scaling_factor=2.446, rms_norm_eps=1e-5
     )
     listed = config.section("linear_attn_config").indices("full_attn_layers")  # counting from 1
-    if listed:
-        config = config.defaults(
-            layer_types=["full_attention" if i + 1 in listed else "linear_attention" for i in range(config.layers)]
-        )
-    elif config.get("layer_types") is None:
+    if not listed and config.get("layer_types") is None:
         config.reject("layer_types", "given, or else linear_attn_config.full_attn_layers")
-    is_full, sparse = config.every_nth_full(1, "linear_attention"), deepseek.sparse_layers(config)
+    derived = ["full_attention" if index + 1 in listed else "linear_attention" for index in range(config.layers)]
+    kinds, sparse = config.kinds(derived, "full_attention", "linear_attention"), deepseek.sparse_layers(config)
 
     def block(index: int, layer: Weights) -> Block:
         attention, moe = layer / "self_attn", layer / "block_sparse_moe"
-        mixer = latent.mla(config, attention, rotated=False) if is_full[index] else _delta(config, attention)
+        mixer = (
+            latent.mla(config, attention, rotated=False)
+            if kinds[index] == "full_attention"
+            else _delta(config, attention)
+        )
         if sparse[index]:
             return parts.block(config, layer, mixer, deepseek.v3_moe(config, moe, ("w1", "w3", "w2")))
         return parts.block(config, layer, mixer, parts.mlp(config, moe if "up_proj.weight" in moe else layer / "mlp"))

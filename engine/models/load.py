@@ -60,7 +60,8 @@ def read_config(values: dict) -> tuple[Family, Config]:
     family = FAMILIES[outer.choice("model_type", among=FAMILIES)]
     if outer.get("quantization_config"):
         outer.section("quantization_config").choice("quant_method", among=("fp8", "mxfp4"))
-    return family, Config(values | outer.section("text_config").values)
+    tied = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings") else {}  # the wrapper owns the head
+    return family, Config(values | outer.section("text_config").values | tied)
 
 
 def load(
@@ -69,16 +70,19 @@ def load(
     quantize: str | None = None,
     kernels: str | Kernels = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    exact: bool = False,
 ) -> Model:
     """A model, as a pytree, from a name on the Hugging Face hub or a folder of safetensors.
 
     Args:
         dtype: "float32", "bfloat16" or "float16", for weights and KV. Residuals and recurrent state are float32.
             The default is the checkpoint's, but float32 for the plain JAX kernels on a CPU.
-        kernels: "auto", "reference" or "native". A named choice raises if it cannot run.
+        kernels: "auto", "reference", "native" or "pallas". A named choice raises if it cannot run.
+        exact: asks an accelerator for the same bits however a token is computed, which native kernels always give.
     """
     check_options(quantize, mesh)
-    dtype, chosen = None if dtype is None else dtype_name(dtype), choose_kernels(kernels)
+    dtype = None if dtype is None else dtype_name(dtype)
+    choose_kernels(kernels, exact)  # a choice that cannot run is refused before any download
     source = Source(name_or_folder)
     family, config = read_config(source.json("config.json", required=True))
     weights = Weights(read_tensors(source), config.section("quantization_config"))
@@ -90,4 +94,4 @@ def load(
         eos_ids=tuple(token for token in eos_ids(source) if token < model.vocab_size),
         context=config.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None,
     )
-    return prepare(model, dtype, quantize, chosen, mesh)
+    return prepare(model, dtype, quantize, kernels, mesh, exact)

@@ -19,7 +19,14 @@ class Implied(Weights):
     """Has whatever tensor a family asks for, full of zeros that take no memory."""
 
     def _is_fp8(self, name: str) -> bool:
-        left_alone = "embed_tokens.weight", "lm_head.weight", "gate.weight", "weights_proj.weight"
+        left_alone = (
+            "embed_tokens.weight",
+            "lm_head.weight",
+            "gate.weight",
+            "weights_proj.weight",
+            "in_proj_a.weight",
+            "in_proj_b.weight",
+        )
         return self.quantisation.get("quant_method") == "fp8" and name not in left_alone
 
     def stored(self, name: str, *shape: int, dtypes: tuple[np.dtype, ...] = FLOATS) -> Stored:

@@ -115,7 +115,7 @@ def model(
 
 
 def head(config: Config, weights: Weights, embedding: Linear) -> Linear | None:
-    """None if it is tied. Like transformers, this keeps a head that differs from the embedding whatever the config says."""
+    """None if it is tied. A head that differs from the embedding is kept whatever the config says."""
     weights = weights / "language_model" if "language_model.lm_head.weight" in weights else weights
     tied = config.flag("tie_embedding", "tie_word_embeddings")
     if tied and "lm_head.weight" not in weights:

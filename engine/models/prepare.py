@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from scanfold.layers import Layer, Model
+from scanfold.cache.checks import is_traced
+from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels, choose_kernels
 from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.layer import with_kernels
 from scanfold.layers.storage import store
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -33,22 +35,27 @@ def prepare(
     quantize: str | None = None,
     kernels: str | Kernels = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    exact: bool = False,
 ) -> Model:
     """The second half of `load`, for a model assembled from `scanfold.layers` or one that is already prepared.
 
     Matrices take `dtype`; vectors such as norm scales and biases are always float32.
     """
     check_options(quantize, mesh)
-    chosen = choose_kernels(kernels)
+    chosen = choose_kernels(kernels, exact)
     # XLA's own bfloat16 on a CPU can be 8 times slower than its float32.
-    name = dtype_name(dtype if dtype is not None else "float32" if chosen == Kernels() else model.dtype)
+    plain_cpu = chosen == Kernels() or getattr(chosen, "interpret", False)
+    name = dtype_name(dtype if dtype is not None else "float32" if plain_cpu else model.dtype)
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, Matrix):
-            return store(node, jnp.dtype(name), chosen.packs_weights)
-        if isinstance(node, Layer):
-            children = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and isinstance(x, Layer | Matrix))
-            return children.replace(kernels=chosen)
-        return jax.device_put(node.astype(jnp.float32) if jnp.issubdtype(node.dtype, jnp.floating) else node)
+    def place(leaf: Any) -> Any:
+        if isinstance(leaf, Matrix):
+            return store(leaf, jnp.dtype(name), chosen.panel(leaf))
+        return jax.device_put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
 
-    return visit(model).replace(dtype=name)
+    model = jax.tree.map(place, model, is_leaf=lambda x: isinstance(x, Matrix))
+    model = with_kernels(model, chosen).replace(dtype=name)
+    if chosen.name == "pallas" and isinstance(kernels, str) and jax.default_backend() != "cpu" and not is_traced(model):
+        from scanfold.engine.models.verify import verified  # it imports Pallas
+
+        return verified(model, may_fall_back=kernels == "auto" and not exact)
+    return model

@@ -5,6 +5,7 @@ import warnings
 
 import jax
 
+from scanfold.cache.checks import check_choice
 from scanfold.layers.kernels import library
 from scanfold.layers.kernels.cpu import NativeKernels
 from scanfold.layers.kernels.plain import AcceleratorKernels, Kernels
@@ -14,24 +15,28 @@ REBUILD = "Install GCC or Clang, then reinstall scanfold."
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def choose_kernels(choice: str | Kernels = "auto") -> Kernels:
+def choose_kernels(choice: str | Kernels = "auto", exact: bool = False) -> Kernels:
     """The kernels for JAX's default platform. A named choice raises if it cannot run; only "auto" falls back."""
     if isinstance(choice, Kernels):
         return choice
-    if choice not in ("auto", "reference", "native"):
-        raise ValueError(f'kernels is {choice!r}. Choose "auto", "reference" or "native".')
-    if (platform := jax.default_backend()) != "cpu":
-        if choice == "native":
-            raise ValueError(f"The native kernels need a CPU, but JAX is on a {platform}. Set JAX_PLATFORMS=cpu.")
-        return AcceleratorKernels()
-    if choice != "reference":
+    check_choice("kernels", choice, ("auto", "reference", "native", "pallas"))
+    platform = jax.default_backend()
+    if choice == "pallas" or (choice == "auto" and platform in ("gpu", "tpu")):
+        from scanfold.layers.kernels.pallas import PallasKernels  # a slow import, which a CPU seldom needs
+
+        return PallasKernels("tpu" if platform == "tpu" else "gpu", exact, interpret=platform not in ("gpu", "tpu"))
+    if choice == "native" and platform != "cpu":
+        raise ValueError(f"The native kernels need a CPU, but JAX is on a {platform}. Set JAX_PLATFORMS=cpu.")
+    if choice != "reference" and platform == "cpu":
         if available := library.instruction_sets():
             return NativeKernels(available[0])
-        if choice == "native":
+        if choice == "native" or exact:
             raise ValueError(f"There are no native kernels, because {NOT_BUILT}. {REBUILD}")
-        _warn_once(f"{NOT_BUILT}, so the slower plain JAX kernels are running. {REBUILD}")
-    return Kernels()
+        warn_once(f"{NOT_BUILT}, so the slower plain JAX kernels are running. {REBUILD}")
+    if exact:
+        raise ValueError('exact=True needs native or Pallas kernels, not plain JAX. Use kernels="auto".')
+    return Kernels() if platform == "cpu" else AcceleratorKernels()

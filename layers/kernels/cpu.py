@@ -54,7 +54,7 @@ def result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
 
 def panels(weight: Matrix, *groups: int | None) -> tuple[Array, Array | None]:
     """The values and the scales."""
-    (outputs, inputs), packed = weight.shape, weight.pack()
+    (outputs, inputs), packed = weight.shape, weight.pack(PANEL)
     mxfp4, steps = packed.values.dtype == jnp.uint8, word_steps(packed.values.dtype)
     count, words = -(-outputs // PANEL), -(-inputs // (steps * (1 + mxfp4)))
     if packed.scales is None:
@@ -70,11 +70,13 @@ class NativeKernels(Kernels):
     """Kernels whose every sum has a fixed order, so that a token's bits do not depend on its company."""
 
     name: ClassVar[str] = "native"
-    packs_weights: ClassVar[bool] = True
     instruction_set: str
 
     def __str__(self) -> str:
         return f"native ({self.instruction_set})"
+
+    def panel(self, weight: Matrix) -> int:
+        return PANEL
 
     def _call(
         self, kernel: str, operands: Sequence[Any], results: Sequence[Any], *settings: float, updates: int | None = None
@@ -120,6 +122,13 @@ class NativeKernels(Kernels):
         self, x: Array, weight: Matrix, bias: Array | None, groups: Array, *, widths: tuple[int, ...]
     ) -> tuple[Array, ...]:
         return self._multiply(x, weight, bias, groups, widths)
+
+    @twin_of(Kernels.batched_matmul)
+    def batched_matmul(self, x: Array, weight: Matrix) -> Array:
+        groups = jnp.tile(jnp.arange(x.shape[1]), len(x))
+        return self._multiply(x.reshape(len(groups), -1), weight, None, groups, weight.shape[:1])[0].reshape(
+            *x.shape[:2], -1
+        )
 
     @twin_of(Kernels.lookup)
     def lookup(self, ids: Array, weight: Matrix) -> Array:

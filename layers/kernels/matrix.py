@@ -13,32 +13,45 @@ from jax import Array, lax
 
 from scanfold.cache.batch import static
 
-PANEL = 32  # outputs that the native matmul reads side by side; kPanel in csrc/tile.h
-
-
-def to_panels(x: Any, steps: int) -> Any:
-    """`[..., out, in]` as `[..., out / PANEL, in / steps, PANEL, steps]`, padded with zeros. NumPy stays NumPy."""
-    *lead, outputs, inputs = x.shape
-    if outputs % PANEL or inputs % steps:
-        padding = [(0, 0)] * len(lead) + [(0, -outputs % PANEL), (0, -inputs % steps)]
-        x = (np if isinstance(x, np.ndarray) else jnp).pad(x, padding)
-    return x.reshape(*lead, x.shape[-2] // PANEL, PANEL, x.shape[-1] // steps, steps).swapaxes(-2, -3)
-
-
-def from_panels(x: Array, outputs: int, inputs: int) -> Array:
-    *lead, panels, depth, _, steps = x.shape
-    return x.swapaxes(-2, -3).reshape(*lead, panels * PANEL, depth * steps)[..., :outputs, :inputs]
+PANEL = 32  # outputs side by side for the native matmul; kPanel in csrc/tile.h
+TILE_PANEL = 128  # and for the Pallas one, where it is a TPU's lane count
+PADDED_ROWS = 1  # in place of a panel size: rows stay rows, and are padded to whole lanes
 
 
 def word_steps(dtype: Any) -> int:
-    """How many neighbouring inputs share a 32-bit word of a panel. The CPU widens float16 best on its own."""
+    """How many neighbouring inputs share a 32-bit word of a native panel. The CPU widens float16 best on its own."""
     return 1 if dtype == jnp.float16 else 4 // np.dtype(dtype).itemsize
 
 
-def decode_fp4(codes: Array) -> Array:
-    """The low four bits as a float: a sign, then an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6."""
-    size = lax.bitcast_convert_type(((codes & 7) << 22) + (126 << 23), jnp.float32)
-    return jnp.where(codes & 8 != 0, -1.0, 1.0) * jnp.minimum(size, 2 * size - 1)
+def to_panels(x: Any, panel: int, steps: int) -> Any:
+    """`[..., out, in]`, padded with zeros to whole panels and to a multiple of `steps` inputs. NumPy stays NumPy.
+
+    Native panels are `[..., out / 32, in / steps, 32, steps]`, and Pallas's are `[..., out / 128, in, 128]`.
+    """
+    *lead, outputs, inputs = x.shape
+    if outputs % panel or inputs % steps:
+        padding = [(0, 0)] * len(lead) + [(0, -outputs % panel), (0, -inputs % steps)]
+        x = (np if isinstance(x, np.ndarray) else jnp).pad(x, padding)
+    if panel == PADDED_ROWS:
+        return x
+    x = x.reshape(*lead, x.shape[-2] // panel, panel, x.shape[-1])
+    return x.swapaxes(-1, -2) if panel == TILE_PANEL else x.reshape(*x.shape[:-1], -1, steps).swapaxes(-2, -3)
+
+
+def from_panels(x: Array, panel: int, outputs: int, inputs: int) -> Array:
+    if panel == PADDED_ROWS:
+        return x[..., :inputs]
+    x = x[..., None] if panel == TILE_PANEL else x
+    *lead, panels, depth, _, steps = x.shape
+    return x.swapaxes(-2, -3).reshape(*lead, panels * panel, depth * steps)[..., :outputs, :inputs]
+
+
+def decode_minifloat(codes: Array, bits: int) -> Array:
+    """The low bits of int32 `codes` as float8_e4m3fn or as MXFP4's e2m1, by arithmetic that any device has."""
+    mantissa, bias, sign = (3, 7, 128) if bits == 8 else (1, 1, 8)
+    size = lax.bitcast_convert_type(((codes & (sign - 1)) << (23 - mantissa)) + ((127 - bias) << 23), jnp.float32)
+    size = jnp.minimum(size, 2 * size - 2.0 ** (1 - bias))  # corrects the subnormals
+    return jnp.where(codes & sign != 0, -size, size)
 
 
 def decode_exponent(scales: Array) -> Array:
@@ -58,29 +71,50 @@ class Matrix(struct.PyTreeNode):
     shape: tuple[int, int] = static()  # of one matrix
     scales: Any = None  # [..., out, in / block]
     block: int = static(default=0)
-    packed: bool = static(default=False)
+    panel: int = static(default=0)  # outputs in a panel, or 0 if it is not packed
+    decodes_to: str = static(default="float32")  # for the products of an accelerator, if it has scales
 
     @property
     def groups(self) -> tuple[int, ...]:
-        return tuple(self.values.shape[: -4 if self.packed else -2])
+        return tuple(self.values.shape[: {0: -2, PADDED_ROWS: -2, TILE_PANEL: -3, PANEL: -4}[self.panel]])
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales is not None and self.scales.dtype == jnp.uint8
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return jnp.dtype(self.values.dtype if self.scales is None else self.decodes_to)
 
     def map(self, values: Callable[[Any], Any], scales: Callable[[Any], Any] | None = None, **changes: Any) -> Matrix:
         """Apply one function to the values, and another (by default the same) to the scales."""
         new_scales = None if self.scales is None else (scales or values)(self.scales)
         return self.replace(values=values(self.values), scales=new_scales, **changes)
 
-    def pack(self) -> Matrix:
-        if self.packed:
-            return self
-        return self.map(lambda x: to_panels(x, word_steps(x.dtype)), lambda x: to_panels(x, 1), packed=True)
+    def packers(self, panel: int) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+        """What turns whole panels' worth of unpacked values, and of scales, into panels."""
+        if panel != TILE_PANEL:
+            steps_of = word_steps if panel == PANEL else lambda dtype: TILE_PANEL
+            return lambda x: to_panels(x, panel, steps_of(x.dtype)), lambda x: to_panels(x, panel, 1)
+        span = self.block // (1 + self.is_mxfp4)  # the stored columns that share a scale
+        steps, as_bytes = max(32, span), self.scales is not None  # older GPUs cannot load FP8 as such
+        return (
+            lambda x: to_panels(x.view(np.uint8) if as_bytes else x, panel, steps),
+            lambda x: to_panels(x, panel, steps // span),
+        )
+
+    def pack(self, panel: int) -> Matrix:
+        return self if self.panel == panel else self.unpack().map(*self.packers(panel), panel=panel)
 
     def unpack(self) -> Matrix:
-        if not self.packed:
+        if not self.panel:
             return self
         outputs, inputs = self.shape
-        stored = inputs // 2 if self.values.dtype == jnp.uint8 else inputs
+        dtype = jnp.float8_e4m3fn if self.scales is not None and not self.is_mxfp4 else self.values.dtype
         return self.map(
-            lambda x: from_panels(x, outputs, stored), lambda x: from_panels(x, outputs, inputs), packed=False
+            lambda x: from_panels(x, self.panel, outputs, inputs // (1 + self.is_mxfp4)).view(dtype),
+            lambda x: from_panels(x, self.panel, outputs, -(-inputs // self.block)),
+            panel=0,
         )
 
     def dense(self, dtype: Any = jnp.float32) -> Array:
@@ -89,9 +123,9 @@ class Matrix(struct.PyTreeNode):
         values, scales = plain.values, plain.scales
         if scales is None:
             return values
-        if values.dtype == jnp.uint8:
-            codes = jnp.stack([values & 15, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
-            values, scales = decode_fp4(codes.astype(jnp.int32)), decode_exponent(scales)
+        if self.is_mxfp4:
+            codes = jnp.stack([values, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
+            values, scales = decode_minifloat(codes.astype(jnp.int32), 4), decode_exponent(scales)
         return (values.astype(jnp.float32) * jnp.repeat(scales, self.block, axis=-1)[..., : self.shape[1]]).astype(
             dtype
         )

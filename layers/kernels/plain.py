@@ -9,6 +9,7 @@ from jax import Array
 
 from scanfold.cache import paged
 from scanfold.cache.batch import Rows
+from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.kernels.reference import attention, draw, experts, linear, recurrent, rowwise
 
 
@@ -17,9 +18,9 @@ class Kernels:
     """Plain JAX, in float32 throughout. Arrays are positional arguments and settings are keywords."""
 
     name: ClassVar[str] = "reference"
-    packs_weights: ClassVar[bool] = False
 
     matmul = staticmethod(linear.matmul)
+    batched_matmul = staticmethod(linear.batched_matmul)
     lookup = staticmethod(linear.lookup)
     activate = staticmethod(rowwise.activate)
     norm = staticmethod(rowwise.norm)
@@ -31,7 +32,7 @@ class Kernels:
     # These are long enough to be worth tracing once for all layers.
     write = staticmethod(jax.jit(paged.write))
     attend = staticmethod(jax.jit(attention.attend, static_argnames=("reading", "narrow")))
-    select_keys = staticmethod(jax.jit(attention.select_keys, static_argnames="count"))
+    select_keys = staticmethod(jax.jit(attention.select_keys, static_argnames=("count", "fixed")))
     grouped_matmul = staticmethod(jax.jit(experts.grouped_matmul, static_argnames=("widths", "narrow")))
     convolve = staticmethod(jax.jit(recurrent.convolve, static_argnames="kind"))
     delta_rule = staticmethod(jax.jit(recurrent.delta_rule, static_argnames=("l2norm", "form")))
@@ -40,11 +41,29 @@ class Kernels:
     def __str__(self) -> str:
         return self.name
 
+    def panel(self, weight: Matrix) -> int:
+        """How `prepare` should pack this matrix: the outputs in a panel, or 0 to leave it as it is."""
+        return 0
+
+    @property
+    def pool_multiple(self) -> int:
+        """What a pool's width should be padded to, where a layer is free to pad it."""
+        return 1
+
+    @property
+    def steps_per_check(self) -> int:
+        """How many tokens `generate` makes before it asks whether every row has stopped."""
+        return 1
+
 
 class AcceleratorKernels(Kernels):
     """Plain JAX as matrix units like it: products in the weights' dtype, and the delta rule in chunks."""
 
+    def __str__(self) -> str:
+        return "reference (accelerator)"
+
     matmul = staticmethod(functools.partial(Kernels.matmul, narrow=True))
+    batched_matmul = staticmethod(functools.partial(Kernels.batched_matmul, narrow=True))
     grouped_matmul = staticmethod(functools.partial(Kernels.grouped_matmul, narrow=True))
     attend = staticmethod(functools.partial(Kernels.attend, narrow=True))
 

@@ -54,7 +54,7 @@ def _attend(
     alike = pools[0].dtype == pools[1].dtype and pools[0].dtype in (jnp.bfloat16, jnp.float16)
     keys, values = (pool if alike else pool.astype(jnp.float32) for pool in pools)
     reading = Reading(
-        shapes["Hkv"], shapes["Dv"], shapes["Dk"] ** -0.5 if scale is None else scale, 0, window or 0, causal
+        shapes["Hkv"], shapes["Dv"], shapes["Dk"] ** -0.5 if scale is None else float(scale), 0, window or 0, causal
     )
     sinks = shapes("sinks", sinks, "H")
     return choose_kernels(kernels).attend(q.astype(jnp.float32), keys, values, table, rows, sinks, reading=reading)
@@ -113,7 +113,7 @@ def paged_attend(
     dtype: DTypeLike | None = None,
     kernels: str | Kernels = "auto",
 ) -> Array:
-    """`attend` for ragged `q [N, H, Dk]`, cut into sequences by `q_indptr [B + 1]`, over the pools of `paged_append`."""
+    """`attend` for ragged `q [N, H, Dk]`, cut up by `q_indptr [B + 1]`, over the pools of `paged_append`."""
     check_choice("layout", layout, POOL_AXES)
     shapes, axes = Shapes(), POOL_AXES[layout]
     q = shapes("q", q, "N H Dk", None)

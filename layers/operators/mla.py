@@ -63,6 +63,8 @@ def _check_cache(cache: LatentCache, shapes: Shapes) -> None:
     latent = cache.pools[0].size // (pages * page_size)
     if width != shapes["R"] + shapes["Dr"] or (len(cache.pools) > 1 and latent != shapes["R"]):
         raise ValueError(f"cache must hold latents of R={shapes['R']} and rotary keys of Dr={shapes['Dr']} channels.")
+    if not shapes["N"]:
+        raise ValueError("There are no tokens: N is 0. Skip the call, or pad with a slot of -1.")
     shapes("cache.q_scale", cache.q_scale, "H")
 
 
@@ -155,4 +157,4 @@ def mla_attend(
     _check_cache(cache, shapes)
     dense, rows = table.rows("q_indptr", q_indptr, shapes["N"], *cache.shape[:2])
     q_absorbed = q_absorbed if cache.q_scale is None else q_absorbed / cache.q_scale[:, None]
-    return absorbed_attention(q_absorbed, q_rotary, cache.flat(), dense, rows, values, scale)
+    return absorbed_attention(q_absorbed, q_rotary, cache.flat(), dense, rows, values, float(scale))

@@ -82,14 +82,22 @@ def gated_short_conv(
     """`c * causal_conv(b * x)` for `bcx [B, T, 3 C]`, which is `[b | c | x]`. The state is that of `b * x`."""
     shapes = Shapes()
     shapes["3C"] = 3 * len(shapes("taps", taps, "C K"))
-    parts = jnp.split(shapes("bcx", bcx, "B T 3C").reshape(-1, shapes["3C"]), 3, axis=-1)
-    convolve = functools.partial(gated_convolve, *parts, kernels=choose_kernels(kernels))
+    b, c, x = jnp.split(shapes("bcx", bcx, "B T 3C").reshape(-1, shapes["3C"]), 3, axis=-1)
+    convolve = functools.partial(gated_convolve, b, c, x, kernels=choose_kernels(kernels))
     return _convolved(shapes, convolve, taps, state, bias, lengths)
 
 
 class DeltaState(NamedTuple):
-    memory: Array  # [B, Hv, dk, dv], float32; it starts as zeros
-    conv: Array | None = None  # [B, K - 1, C]; None stands for zeros
+    memory: Array  # [B, Hv, dk, dv], float32
+    conv: Array  # [B, K - 1, C]
+
+    @classmethod
+    def zeros(
+        cls, batch: int, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int = 4
+    ) -> DeltaState:
+        channels = 2 * key_heads * key_size + value_heads * value_size
+        shapes = (batch, value_heads, key_size, value_size), (batch, taps - 1, channels)
+        return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
 
 
 def gated_delta_rule(
@@ -107,7 +115,7 @@ def gated_delta_rule(
     """The outputs `[B, T, Hv, dv]` and the new state. Every size is read from the shapes.
 
     Args:
-        qkv: `[B, T, C]`, which is `[q | k | v]` with `C = 2 Hk dk + Hv dv`. Value head h uses key head `h // (Hv / Hk)`.
+        qkv: `[B, T, C]`, which is `[q | k | v]` with `C = 2 Hk dk + Hv dv`. Head h uses key head `h // (Hv / Hk)`.
         g: the log-decay, at most 0: `[B, T, Hv]` for each head, or `[B, T, Hv, dk]` for each channel.
         beta: `[B, T, Hv]`, the strength of each write.
         taps: `[C, K]`, to begin with `silu(causal_conv(qkv))`, or None to leave that out.

@@ -40,11 +40,12 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-model_options = together(
-    click.argument("model"),
+load_options = together(
     click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"),
-    click.option("--kernels", default="auto", help="auto, reference or native."),
+    click.option("--kernels", default="auto", help="auto, reference, native or pallas."),
+    click.option("--exact", is_flag=True, help="Ask an accelerator for the same bits however a token is computed."),
 )
+model_options = together(click.argument("model"), load_options)
 reply_options = together(
     click.option("--max-new-tokens", type=click.IntRange(min=1), default=512, help="The longest reply."),
     click.option("--max-len", type=click.IntRange(min=1), help="Room for all tokens, read and written."),
@@ -115,14 +116,25 @@ def chat(**options: Any) -> None:
 @main.command()
 @model_options
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="The best of so many is reported.")
-def bench(model: str, dtype: str | None, kernels: str, rounds: int) -> None:
+def bench(model: str, rounds: int, **options: Any) -> None:
     """Measure decode and prefill speed."""
     use_compilation_cache()
     from scanfold import load
     from scanfold.engine.speed import CASES, in_generate, nbytes
 
-    loaded = load(model, dtype=dtype, kernels=kernels)
+    loaded = load(model, **options)
     click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.dtype}, {loaded.kernels} kernels")
     for title, case in CASES.items():
         speeds = [in_generate(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
         click.echo(f"{title}: {max(speeds):.1f} tokens a second")
+
+
+@main.command()
+@click.argument("model", required=False)
+@load_options
+def doctor(model: str | None, **options: Any) -> None:
+    """Print versions, devices, the chosen kernels and their checks, for a bug report."""
+    from scanfold.cli.doctor import report
+
+    for line in report(model, **options):
+        click.echo(line)

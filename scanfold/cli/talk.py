@@ -49,6 +49,7 @@ class Talk:
         model: str,
         dtype: str | None,
         kernels: str,
+        exact: bool,
         max_new_tokens: int,
         max_len: int | None,
         system: str | None,
@@ -56,7 +57,7 @@ class Talk:
         **sampling: Any,
     ) -> None:
         self.sampling = sf.Sampling(**sampling)
-        self.model, self.tokenizer = sf.load(model, dtype=dtype, kernels=kernels), sf.load_tokenizer(model)
+        self.model, self.tokenizer = sf.load(model, dtype=dtype, kernels=kernels, exact=exact), sf.load_tokenizer(model)
         self.max_new_tokens, self.max_len, self.stop_strings = max_new_tokens, max_len, stop_strings
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 

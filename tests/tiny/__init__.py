@@ -53,7 +53,7 @@ def tensor(family, name, shape, seed):
 
 def to_fp8(name, weight, block):
     """The tensors that stand for `weight` in an FP8 checkpoint, and the rounded weight that they mean."""
-    if "_proj" not in name or weight.ndim != 2:
+    if "_proj" not in name or weight.ndim != 2 or name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
         return {name: weight}, weight
     starts = [np.arange(0, size, step) for size, step in zip(weight.shape, block, strict=True)]
     scale = np.maximum.reduceat(np.maximum.reduceat(abs(weight), starts[0], 0), starts[1], 1) / 448

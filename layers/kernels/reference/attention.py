@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from scanfold.cache.batch import Rows, where
 from scanfold.layers.kernels.reference.linear import product
+from scanfold.layers.kernels.reference.rowwise import fixed_sum
 
 KEY_BLOCK = 256
 
@@ -86,12 +87,13 @@ def attend(
 
 
 def select_keys(
-    q: Array, weights: Array, keys: Array, table: Array, row: Array, position: Array, *, count: int
+    q: Array, weights: Array, keys: Array, table: Array, row: Array, position: Array, *, count: int, fixed: bool = False
 ) -> Array:
     """`[tokens, count]`: the positions of the best keys up to each token's own, in order and padded with -1.
 
     A key scores the sum of `weights [tokens, heads]` times `relu(q [tokens, heads, size] · key)`. Ties go to the lower
-    position. `keys` is a pool, and `row [tokens]` says which row of `table` each token reads.
+    position. `keys` is a pool, and `row [tokens]` says which row of `table` each token reads. With `fixed`
+    the sums have an order that no shape can change.
     """
     page_size, span = keys.shape[1], max(table.shape[1] * keys.shape[1], count)
     block = min(KEY_BLOCK, span)
@@ -99,8 +101,8 @@ def select_keys(
     def score(place: Array) -> Array:
         def compute() -> Array:
             found = keys[table.at[:, place // page_size].get(mode="clip"), place % page_size, : q.shape[-1]]
-            dots = product("thd,tkd->thk", q, found[row])
-            scores = (weights[..., None] * jnp.maximum(dots, 0)).sum(axis=1)
+            dots = fixed_sum(q[:, :, None] * found[row, None]) if fixed else product("thd,tkd->thk", q, found[row])
+            scores = (fixed_sum if fixed else jnp.sum)(weights[..., None] * jnp.maximum(dots, 0), axis=1)
             return jnp.where(place <= position[:, None], jnp.where(scores == 0, 0, scores), -jnp.inf)  # -0 ties with 0
 
         return lax.cond(place[0] <= position.max(), compute, lambda: jnp.full((len(q), block), -jnp.inf, jnp.float32))

@@ -11,6 +11,7 @@ from scanfold.cache.batch import where
 from scanfold.cache.ragged import exclusive_prefix_sum
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.kernels.reference.linear import multiply, split_columns
+from scanfold.layers.kernels.reference.rowwise import fixed_sum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Routing:
 
 def route(logits: Array, bias: Array | None, *, routing: Routing) -> tuple[Array, Array]:
     """The weights and the ids of each token's experts, both `[tokens, chosen]`. `bias` sways the choice alone."""
-    scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
+    odds = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    scores = jax.nn.sigmoid(logits) if routing.sigmoid else odds / fixed_sum(odds)[:, None]
     merit = lax.stop_gradient(scores if bias is None else scores + bias)
     if routing.top_groups < routing.groups:
         grouped = merit.reshape(len(merit), routing.groups, -1)
@@ -40,7 +42,7 @@ def route(logits: Array, bias: Array | None, *, routing: Routing) -> tuple[Array
     _, experts = lax.top_k(merit, routing.chosen)
     weights = jnp.take_along_axis(scores, experts, axis=-1)
     if routing.renormalise:
-        weights = weights / (weights.sum(axis=-1, keepdims=True) + routing.eps)
+        weights = weights / (fixed_sum(weights)[:, None] + routing.eps)
     return weights * routing.scale, experts
 
 
@@ -96,4 +98,4 @@ def grouped_matmul(
 
 def combine(y: Array, weights: Array) -> Array:
     """The sum of `y [tokens, k, embed]` over k, by `weights [tokens, k]`."""
-    return (y * weights[..., None]).sum(axis=1)
+    return fixed_sum(y * weights[..., None], axis=1)

@@ -1,11 +1,13 @@
 """Products with weights."""
 
+import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels.matrix import PADDED_ROWS, TILE_PANEL, Matrix
 
 
 def product(subscripts: str, a: Array, b: Array, narrow: bool = False) -> Array:
@@ -19,7 +21,7 @@ def product(subscripts: str, a: Array, b: Array, narrow: bool = False) -> Array:
 
 
 def multiply(x: Array, weight: Matrix, narrow: bool) -> Array:
-    return product("ti,oi->to", x, weight.dense(), narrow)
+    return product("ti,oi->to", x, weight.dense(weight.compute_dtype if narrow else jnp.float32), narrow)
 
 
 def split_columns(y: Array, widths: tuple[int, ...]) -> tuple[Array, ...]:
@@ -34,6 +36,16 @@ def matmul(
     return split_columns(y if bias is None else y + bias, widths)
 
 
+def batched_matmul(x: Array, weight: Matrix, narrow: bool = False) -> Array:
+    """`x [tokens, groups, in]`, each group by its own matrix of a stack."""
+    by_group = jax.vmap(functools.partial(multiply, narrow=narrow), (1, 0), 1)
+    return by_group(x, weight)
+
+
 def lookup(ids: Array, weight: Matrix) -> Array:
     """The weight's rows `ids [tokens]`, in float32."""
+    if weight.panel == PADDED_ROWS:  # without unpacking the rest
+        return weight.values[ids][:, : weight.shape[1]].astype(jnp.float32)
+    if weight.panel == TILE_PANEL:
+        return weight.values[ids // TILE_PANEL, : weight.shape[1], ids % TILE_PANEL].astype(jnp.float32)
     return weight.dense()[ids].astype(jnp.float32)

@@ -1,5 +1,6 @@
 """The causal convolution and the gated delta rule."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -26,7 +27,7 @@ def convolve(
     position = rows.start[:, None] + jnp.arange(1 - len(taps), 0)
     past = where(position >= 0, history[rows.slot[:, None], position % history.shape[1]], 0)
     padded = jnp.concatenate([past, rows.spread(x)], axis=1)
-    y = jnp.stack([tap * padded[:, j : j + rows.width] for j, tap in enumerate(taps)]).sum(axis=0)
+    y = functools.reduce(jnp.add, (tap * padded[:, j : j + rows.width] for j, tap in enumerate(taps)))
     return rows.pack(activate(y, bias, kind=kind), len(x)), keep_latest(history, x, rows)
 
 
@@ -80,13 +81,15 @@ def delta_chunks(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
     return memory, out.reshape(-1, out.shape[-1])[:length]
 
 
-def split_heads(qkv: Array, memory_shape: tuple[int, ...], l2norm: bool) -> tuple[Array, Array, Array]:
+def split_heads(
+    qkv: Array, memory_shape: tuple[int, ...], l2norm: bool, total: Callable[[Array], Array] = lambda x: x.sum(axis=-1)
+) -> tuple[Array, Array, Array]:
     """Flat `[tokens, q | k | v]` as `[tokens, value heads, size]` each, normalised and scaled."""
     *_, heads, key_size, value_size = memory_shape
     qk, v = jnp.split(qkv, [qkv.shape[-1] - heads * value_size], axis=-1)
     qk = qk.reshape(len(qkv), 2, -1, key_size)
     if l2norm:
-        qk = qk * lax.rsqrt(jnp.sum(qk * qk, axis=-1, keepdims=True) + 1e-6)
+        qk = qk * lax.rsqrt(total(qk * qk)[..., None] + 1e-6)
     qk = jnp.repeat(qk, heads // qk.shape[2], axis=2)
     return qk[:, 0] * key_size**-0.5, qk[:, 1], v.reshape(len(qkv), heads, value_size)
 

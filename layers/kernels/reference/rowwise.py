@@ -18,6 +18,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def fixed_sum(x: Array, axis: int = -1) -> Array:
+    """A sum by halves. XLA orders its own reductions by the shape of the whole array, but leaves this order alone."""
+    x = jnp.moveaxis(x, axis, 0)
+    x = jnp.pad(x, [(0, (1 << (len(x) - 1).bit_length()) - len(x))] + [(0, 0)] * (x.ndim - 1))
+    while len(x) > 1:
+        x = x[: len(x) // 2] + x[len(x) // 2 :]
+    return x[0]
+
+
 def activate(x: Array, shift: Array | None = None, times: Array | None = None, *, kind: str = "identity") -> Array:
     """`kind(x + shift) * times`. The shapes of `shift` and `times` are endings of the shape of `x`."""
     y = ACTIVATIONS[kind](x if shift is None else x + shift)

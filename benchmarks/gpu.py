@@ -1,0 +1,154 @@
+"""Test and time the Pallas kernels on a GPU, with no network: python -m benchmarks.gpu
+
+Whatever has not begun when the time is up is skipped, and says so. `--tiny` rehearses it all on a CPU.
+"""
+
+import argparse
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+
+import scanfold as sf
+from benchmarks import machine
+from benchmarks.published import PUBLISHED_SIZES
+from scanfold.cache import Rows
+from scanfold.engine.models.outline import outline
+from scanfold.engine.speed import nbytes
+from scanfold.layers.kernels import AcceleratorKernels, Kernels, choose_kernels
+from scanfold.layers.kernels.reference.attention import Reading
+
+TESTS = "tests/test_pallas.py -k (logits_match_transformers or exact_gives) and not tpu"
+TINY = dict(
+    num_hidden_layers=2, full_attention_interval=2, hidden_size=32, intermediate_size=32, vocab_size=64, head_dim=16
+)
+TINY |= dict(linear_num_key_heads=1, linear_num_value_heads=2, linear_key_head_dim=16, linear_value_head_dim=16)
+Job = tuple[str, Callable[[], str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    context: int
+    batches: tuple[int, ...]
+    steps: int
+    tiny: bool
+
+
+def best_seconds(run: Callable[[], object]) -> float:
+    return min(machine.seconds(lambda: jax.block_until_ready(run())) for _ in range(4))  # the first compiles
+
+
+@functools.cache
+def bandwidth(size: int) -> float:
+    """Bytes a second that the device reads in a plain sum."""
+    x = jnp.ones(size, jnp.float32)
+    return x.nbytes / best_seconds(functools.partial(jax.jit(jnp.sum), x))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def noise(shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    return (0.02 * jax.random.normal(jax.random.key(0, impl="rbg"), shape) + (len(shape) == 1)).astype(dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def random_model(name: str, kernels: Kernels, tiny: bool) -> sf.layers.Model:
+    shapes = outline(PUBLISHED_SIZES[name][1] | (TINY if tiny else {}), "bfloat16", kernels)
+    return jax.tree.map(lambda x: noise(x.shape, x.dtype), shapes)
+
+
+def decode(name: str, kernels: Kernels, batch: int, plan: Plan) -> str:
+    model = random_model(name, kernels, plan.tiny)
+    state = sf.init_state(model, batch, plan.context + 4 * plan.steps)
+    state = state.replace(lengths=state.lengths + plan.context)  # a cache of zeros takes as long to read as any
+
+    def run() -> jax.Array:
+        nonlocal state
+        out = sf.generate(model, state, None, None, plan.steps, sf.Sampling(0), stop=(), donate=True)
+        state = out.state
+        return out.tokens
+
+    step = best_seconds(run) / plan.steps
+    read = nbytes(model) - nbytes(model.embedding) * bool(model.head) + nbytes(state.layers)
+    return f"{batch / step:.0f} tokens/s, {read / step / bandwidth(2**16 if plan.tiny else 2**30):.0%} of bandwidth"
+
+
+def prefill(name: str, kernels: Kernels, plan: Plan) -> str:
+    model = random_model(name, kernels, plan.tiny)
+    state, tokens = sf.init_state(model, 1, plan.context), jnp.ones((1, plan.context), jnp.int32)
+    return f"{plan.context / best_seconds(lambda: sf.step(model, state, tokens)):.0f} tokens/s"
+
+
+def attention(ways: dict[str, Kernels], batch: int, width: int, plan: Plan) -> str:
+    """One layer of 16 heads over 4, of size 128, which cuDNN takes on every GPU. cuDNN is given unpaged keys."""
+    q, pool = noise((batch * width, 16, 128), jnp.float32), noise((batch * plan.context // 16, 16, 1024), jnp.bfloat16)
+    rows = Rows.dense(jnp.full(batch, width), jnp.full(batch, plan.context - width), width)
+    table, reading = jnp.arange(len(pool)).reshape(batch, -1), Reading(4, 128, 128**-0.5, 128)
+
+    def paged(kernels: Kernels) -> Callable[[], object]:
+        attend = jax.jit(lambda q, pool: kernels.attend(q, pool, pool, table, rows, None, reading=reading))
+        return functools.partial(attend, q, pool)
+
+    k, v = jnp.split(pool.reshape(batch, plan.context, 4, 256), 2, axis=-1)
+    peer = functools.partial(
+        jax.nn.dot_product_attention, is_causal=width > 1, implementation=None if plan.tiny else "cudnn"
+    )
+    runs = {way: paged(kernels) for way, kernels in ways.items()}
+    runs["jax.nn" if plan.tiny else "cuDNN"] = functools.partial(
+        jax.jit(peer), q.reshape(batch, width, 16, 128).astype(k.dtype), k, v
+    )
+    return ", ".join(f"{way} {best_seconds(run) * 1e3:.3f} ms" for way, run in runs.items())
+
+
+def delta_layer(ways: dict[str, Kernels], plan: Plan) -> str:
+    tokens, size = 2 * plan.context, 16 if plan.tiny else 128
+    inputs = noise((tokens, 64 * size), jnp.float32), jnp.full((tokens, 32, 1), -0.1), jnp.full((tokens, 32), 0.5)
+    state = jnp.zeros((1, 32, size, size)), Rows.dense(jnp.array([tokens]), jnp.array([0]), tokens), None
+    runs = {way: functools.partial(jax.jit(kernels.delta_rule), *inputs, *state) for way, kernels in ways.items()}
+    return ", ".join(f"{way} {best_seconds(run) * 1e3:.3f} ms" for way, run in runs.items())
+
+
+def jobs(plan: Plan) -> Iterator[Job]:
+    ways = {
+        "pallas": choose_kernels("pallas"),
+        "plain XLA": AcceleratorKernels(),
+        "exact": choose_kernels("pallas", True),
+    }
+    yield f"delta rule, 16/32 heads, {2 * plan.context} tokens", functools.partial(delta_layer, ways, plan)
+    for batch, width in ((1, plan.context), (1, 1), (plan.batches[-1], 1)):
+        yield f"attention, batch {batch}, {width} queries", functools.partial(attention, ways, batch, width, plan)
+    for name in ("Qwen3.5-9B", "Qwen3.5-0.8B")[plan.tiny :]:
+        for way, kernels in ways.items():
+            for batch in plan.batches[: 1 if way == "exact" else None]:
+                yield f"{name}, decode at batch {batch}, {way}", functools.partial(decode, name, kernels, batch, plan)
+            yield f"{name}, prefill, {way}", functools.partial(prefill, name, kernels, plan)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--seconds", type=int, default=420, help="after which nothing new begins")
+    args, start = parser.parse_args(), time.monotonic()
+    # The tests run first, in processes that end before this one takes the device's memory.
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "2" if args.tiny else "6", *TESTS.split(" ", 2)]
+    failed = subprocess.run(
+        command, env=os.environ | dict(XLA_FLAGS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    ).returncode
+    if not args.tiny and jax.default_backend() != "gpu":
+        raise SystemExit('JAX found no GPU. Install ".[cuda]", or rehearse with --tiny.')
+    plan = Plan(32, (1, 2), 2, True) if args.tiny else Plan(4096, (1, 8, 64), 32, False)
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, bfloat16, {plan.context} tokens of context")
+    for title, job in jobs(plan):
+        print(
+            f"{title}: {job() if time.monotonic() - start < args.seconds else 'skipped for lack of time'}", flush=True
+        )
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Fully compile the decode and prefill steps for a device that is not here: python -m tests.compile_step TARGET
+
+It needs that device's compiler, and `.ci/full` shows how to install and run each.
+"""
+
+import argparse
+import math
+import re
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import scanfold as sf
+from benchmarks.published import PUBLISHED_SIZES
+from scanfold.engine.models.outline import outline
+from scanfold.layers.kernels.pallas import PallasKernels
+
+GPU = """gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: 128
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared}
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 registers_per_core_limit: 65536
+  registers_per_block_limit: 65536 memory_bandwidth: 2000000000000 l2_cache_size: 41943040 clock_rate_ghz: 1.4
+  device_memory_size: 84978434048 cuda_compute_capability {{ major: {major} }}
+}} platform_name: "CUDA" device_description_str: "{name}" """
+GPUS = {
+    "h100": GPU.format(cores=132, shared=232448, major=9, name="NVIDIA H100 80GB HBM3"),
+    "a100": GPU.format(cores=108, shared=166912, major=8, name="NVIDIA A100-SXM4-80GB"),
+}
+TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
+# So many layers reach every kind that the model has, and these kernels must be in its program.
+MODELS = {
+    "Qwen3.5-9B": (4, {"attend", "delta_rule"}),
+    "LFM2-1.2B": (3, {"attend"}),
+    "gpt-oss-20b": (2, {"attend", "matmul"}),
+    "DeepSeek-V2-Lite": (2, {"attend", "matmul"}),
+}
+MORE = {"DeepSeek-V3": (4, {"attend", "matmul"})}
+SHAPES = {"decode": (8, 1, 65536), "prefill": (1, 496, 2**19)}  # rows, width, max_len
+
+
+def large_results(program):
+    """The operation and element count of each array that the compiled program makes in device memory."""
+    entry = program[program.index("\nENTRY") :]
+    for shape, layout, operation, rest in re.findall(r" = \w+\[([\d,]+)\](\S*) ([\w-]+)\((.*)", entry):
+        in_place = operation in ("parameter", "bitcast", "get-tuple-element") or "scatter" in rest
+        if not in_place and "S(" not in layout:  # S(n) is a TPU's on-chip memory
+            yield operation, math.prod(map(int, shape.split(",")))
+
+
+def compile_step(mesh, kernels, name, phase):
+    (layers, wanted), (rows, width, max_len) = (MODELS | MORE)[name], SHAPES[phase]
+    model = outline(PUBLISHED_SIZES[name][1] | dict(num_hidden_layers=layers), "bfloat16", kernels)
+    state = jax.eval_shape(lambda model: sf.init_state(model, rows, max_len), model)
+    arguments = model, state, np.zeros((rows, width), np.int32)
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())), arguments
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(sf.step, donate_argnums=1).lower(*placed)
+        compiled = lowered.compile()
+
+    program, temporary = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+    found = set(re.findall(r"scanfold_(attend|delta_rule|matmul|norm)", program))
+    assert found >= wanted, f"kernels missing: {wanted - found}"
+    products = re.findall(r"stablehlo\.dot_general.*: \((.*)\) ->", lowered.as_text())
+    assert (products or kernels.exact) and all(types.count("xbf16>") == 2 for types in products), products
+    pool = min(
+        x.pool.size * 2
+        for x in jax.tree.leaves(state.layers, lambda x: isinstance(x, sf.cache.Paged))
+        if isinstance(x, sf.cache.Paged)
+    )
+    assert temporary < pool, f"{temporary} bytes of temporaries could hold a pool of {pool}"
+    # Activations have other sizes than these, since 496 tokens is no dimension of any model.
+    held = {x.size for x in jax.tree.leaves((model, state.layers)) if x.size > 2**21}
+    copies = [(operation, size) for operation, size in large_results(program) if size in held]
+    assert not copies, f"weights or state are copied: {copies}"
+    print(f"{name} {phase}, {kernels}: {', '.join(sorted(found))}; {temporary / 1e6:.1f} MB of temporaries", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=[*GPUS, *TPUS])
+    parser.add_argument("models", nargs="*", help=f"default: {' '.join(MODELS)}")
+    parser.add_argument("--exact", action="store_true")
+    args = parser.parse_args()
+    if args.target in GPUS:
+        devices = topologies.get_topology_desc(
+            args.target, "cuda", target_config=GPUS[args.target], topology="1x1x1"
+        ).devices
+    else:
+        devices = topologies.get_topology_desc(TPUS[args.target], "tpu").devices
+    kernels = PallasKernels("gpu" if args.target in GPUS else "tpu", args.exact)
+    for name in args.models or MODELS:
+        for phase in SHAPES:
+            compile_step(jax.sharding.Mesh(devices[:1], ("x",)), kernels, name, phase)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Whole models through the Pallas kernels: interpreted on a CPU, and for real where there is a device.
+
+`test_kernels.py` checks each kernel against float64, and `compile_step.py` fully compiles the step.
+"""
+
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import scanfold as sf
+from scanfold.engine.models import verify
+from scanfold.layers import kernels as choice
+from scanfold.layers.conformance import check_mixer
+from scanfold.layers.kernels.pallas import KERNELS, PallasKernels, gpu
+from tests import tiny
+from tests.support import EMBED, EXACT, GREEDY, MIXERS, PALLAS, assemble, assert_close, assert_same_bits, ids
+from tests.test_families import token_by_token, whole
+from tests.test_same_bits import check
+
+ONE_OF_EACH = "gpt_oss_mxfp4", "deepseek_v3_fp8", "kimi_linear", "glm_moe_dsa", "qwen3_5_text", "lfm2"
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a device")
+
+
+def unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH, name) for name in tiny.names()])
+def test_logits_match_transformers(model_of, name):
+    model = model_of(name, "pallas")
+    assert model.kernels.name == "pallas"
+    assert_close(np.array(whole(model, tiny.prompts()))[:, tiny.POSITIONS], tiny.expected_logits(name), 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "run", "name"),
+    [
+        unless((name, run) == ("gpt_oss_mxfp4", token_by_token), kernels, run, name)
+        for kernels, run in ((PALLAS[0], token_by_token), (PALLAS[1], token_by_token), (PALLAS[1], whole))
+        for name in ONE_OF_EACH
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_decode_and_the_tpu_kernels_match_transformers(model_of, kernels, run, name):
+    logits = run(model_of(name, kernels), tiny.prompts())
+    assert_close(np.array(logits)[:, tiny.POSITIONS], tiny.expected_logits(name), 5e-4)
+
+
+@pytest.mark.parametrize("name", [unless(name == "delta", name) for name in MIXERS])
+@pytest.mark.parametrize("kernels", [unless(kernels.platform == "gpu", kernels) for kernels in PALLAS], ids=str)
+def test_every_mixer_conforms(kernels, name):
+    check_mixer(sf.prepare(assemble({name: MIXERS[name]}), "float32", kernels=kernels).blocks[0].mixer, EMBED, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [unless((k, dtype) == (EXACT[0], "bfloat16"), k, dtype) for k in EXACT for dtype in ("bfloat16", "float32")],
+    ids=str,
+)
+def test_exact_gives_the_same_bits(kernels, dtype):
+    check(sf.prepare(assemble(MIXERS), dtype, kernels=kernels), seed=1, length=80, schedules=1)
+
+
+@on_a_cpu
+def test_exact_changes_nothing_on_native_kernels(folder_of, model_of):
+    assert jax.tree.structure(sf.load(folder_of("llama"), exact=True)) == jax.tree.structure(model_of("llama"))
+    with pytest.raises(ValueError, match="exact=True needs"):
+        sf.load(folder_of("llama"), kernels="reference", exact=True)
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100 80GB HBM3"), ("tpu", "TPU v5 lite")])
+@pytest.mark.parametrize("exact", [False, True])
+def test_every_kernel_lowers(folder_of, platform, kind, exact):
+    kernels = PallasKernels("tpu" if platform == "tpu" else "gpu", exact)
+    loaded = [sf.load(folder_of(name), kernels="reference") for name in ONE_OF_EACH[:3]]
+    programs = ""
+    for model in assemble(MIXERS), *(model.replace(blocks=model.blocks[1:2]) for model in loaded):
+        model = sf.prepare(model, "bfloat16", kernels=kernels)
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(kind, 1, kernels.platform))
+        state = jax.eval_shape(sf.init_state, model)
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.jit(lambda m, s, t: sf.generate(m, s, t, sampling=GREEDY)).trace(model, state, ids(0, 1, 40))
+            programs += traced.lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"scanfold_(\w+)", programs)) == {"attend", "delta_rule", "matmul", *["norm"] * exact}
+
+
+def test_a_gpu_checks_for_a_stop_every_few_tokens_and_gives_the_same_reply():
+    model = sf.prepare(assemble({"conv": MIXERS["conv"]}), "float32", kernels=PALLAS[0])
+    options = dict(max_new_tokens=20, sampling=sf.Sampling(seed=0), limits=[3, 19])
+    state = sf.step(model, sf.init_state(model, 2), [[1], [2]])[1]
+    assert "length=8" in str(jax.make_jaxpr(lambda m, s: sf.generate(m, s, **options))(model, state))
+    with jax.transfer_guard_device_to_host("disallow"):
+        out = sf.generate(model, state, **options)
+    plain = sf.generate(sf.prepare(model, "float32", kernels="reference"), state, **options)
+    assert_same_bits((out.tokens, out.lengths), (plain.tokens, plain.lengths))
+
+
+@on_a_cpu
+def test_a_kernel_that_fails_gives_way_to_its_twin_unless_it_was_asked_for(monkeypatch):
+    def broken(*args):
+        raise NotImplementedError("no such instruction")
+
+    def wrong(*args, real=gpu.delta_rule):
+        return [1.1 * x for x in real(*args)]
+
+    # A device whose attention does not compile and whose delta rule is wrong. Its own name keeps its traces apart.
+    device = PallasKernels("gpu", interpret="faulty")
+    monkeypatch.setattr(
+        gpu, "call", lambda name, body, results, _, real=gpu.call, **more: real(name, body, results, True, **more)
+    )
+    monkeypatch.setattr(gpu, "attend", broken)
+    monkeypatch.setattr(gpu, "delta_rule", wrong)
+    monkeypatch.setattr(verify, "WIDTHS", (1,))
+    choice.warn_once.cache_clear()
+    plain = assemble({name: MIXERS[name] for name in ("delta", "attention")})
+    model = sf.prepare(plain, kernels=device)
+
+    with pytest.raises(ValueError, match=r"attend did not compile or run \(no such instruction\).*delta_rule differs"):
+        verify.verified(model, may_fall_back=False)
+    with pytest.warns(RuntimeWarning, match="slower plain JAX runs in its place"):
+        model = verify.verified(model, may_fall_back=True)
+    assert model.kernels == dataclasses.replace(device, disabled=frozenset({"attend", "delta_rule"}))
+    assert_close(*(sf.step(m, sf.init_state(m), [[1, 2]])[0] for m in (model, plain)))
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("kernels", "exact", "falls_back"), [("auto", False, True), ("auto", True, False), ("pallas", False, False)]
+)
+def test_on_a_device_load_checks_its_kernels(folder_of, monkeypatch, kernels, exact, falls_back):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(verify, "verified", lambda model, may_fall_back: (model.kernels, may_fall_back))
+    assert sf.load(folder_of("llama"), kernels=kernels, exact=exact) == (PallasKernels("tpu", exact), falls_back)
+
+
+@pytest.mark.full
+def test_sound_kernels_pass_their_checks():
+    assert verify.verify(sf.prepare(assemble(MIXERS), "bfloat16", kernels=EXACT[0])) == dict.fromkeys(KERNELS)
