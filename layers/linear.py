@@ -16,7 +16,6 @@ from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.layer import Layer
 from scanfold.layers.stored import concatenate, stack
 
-
 MIXED = "Projections that are used as one must all be quantised, or none. Use a checkpoint that is."
 
 

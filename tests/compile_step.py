@@ -4,7 +4,6 @@ It needs that device's compiler, and `.ci/full` shows how to install and run eac
 """
 
 import argparse
-import math
 import re
 
 import jax
@@ -39,13 +38,18 @@ MORE = {"DeepSeek-V3": (4, {"attend", "matmul"})}
 SHAPES = {"decode": (8, 1, 65536), "prefill": (1, 496, 2**19)}  # rows, width, max_len
 
 
-def large_results(program):
-    """The operation and element count of each array that the compiled program makes in device memory."""
+def axes(shape):
+    """What a copy, a cast and a transpose all keep."""
+    return tuple(sorted(size for size in shape if size > 1))
+
+
+def arrays_made(program):
+    """The operation and `axes` of each array that the compiled program makes in device memory."""
     entry = program[program.index("\nENTRY") :]
     for shape, layout, operation, rest in re.findall(r" = \w+\[([\d,]+)\](\S*) ([\w-]+)\((.*)", entry):
         in_place = operation in ("parameter", "bitcast", "get-tuple-element") or "scatter" in rest
         if not in_place and "S(" not in layout:  # S(n) is a TPU's on-chip memory
-            yield operation, math.prod(map(int, shape.split(",")))
+            yield operation, axes(map(int, shape.split(",")))
 
 
 def compile_step(mesh, kernels, name, phase):
@@ -71,9 +75,9 @@ def compile_step(mesh, kernels, name, phase):
         if isinstance(x, sf.cache.Paged)
     )
     assert temporary < pool, f"{temporary} bytes of temporaries could hold a pool of {pool}"
-    # Activations have other sizes than these, since 496 tokens is no dimension of any model.
-    held = {x.size for x in jax.tree.leaves((model, state.layers)) if x.size > 2**21}
-    copies = [(operation, size) for operation, size in large_results(program) if size in held]
+    # Activations have other axes than these, since 496 tokens is no dimension of any model.
+    held = {axes(x.shape) for x in jax.tree.leaves((model, state.layers)) if x.size > 2**21}
+    copies = [(operation, shape) for operation, shape in arrays_made(program) if shape in held]
     assert not copies, f"weights or state are copied: {copies}"
     print(f"{name} {phase}, {kernels}: {', '.join(sorted(found))}; {temporary / 1e6:.1f} MB of temporaries", flush=True)
 

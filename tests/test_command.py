@@ -75,6 +75,11 @@ def test_chat_keeps_its_state_and_ctrl_c_stops_only_a_reply(run, chat_folder, mo
     assert talks[0].state.tokens[0, : len(seen) + 1].tolist() == [*seen, 0]
 
 
+def test_doctor(run, chat_folder):
+    assert "chosen kernels: native" in run("doctor").stdout
+    assert "check of attend: agrees with its twin" in run("doctor", chat_folder, "--kernels", "pallas").stdout
+
+
 def test_bench(run, chat_folder):
     lines = run("bench", chat_folder, "--rounds", 1).stdout.splitlines()
     assert [line.split(":")[0] for line in lines[1:]] == ["decode", "prefill 512"]

@@ -22,7 +22,7 @@ from tests.support import EXACT, KERNELS, NATIVE, PALLAS, assert_close, assert_s
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 everywhere = pytest.mark.parametrize("kernels", KERNELS, ids=str)
 natively = pytest.mark.parametrize("kernels", NATIVE, ids=str)
-# For the kernels that Pallas has too. Theirs multiply in the weights' dtype, so they get operands that it holds exactly.
+# For the kernels that Pallas has too. Those multiply in the weights' dtype.
 with_pallas = pytest.mark.parametrize("kernels", [*KERNELS, *PALLAS], ids=str)
 in_every_form = pytest.mark.parametrize("kernels", [*KERNELS, *PALLAS, *EXACT, AcceleratorKernels()], ids=str)
 

@@ -55,7 +55,9 @@ class Case:
         return c, kr[:, 0], cq, out
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("small", "reference"), ("DeepSeek-V3", "native"), ("GLM-5", "native")])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("small", "reference"), ("small", "pallas"), ("DeepSeek-V3", "native"), ("GLM-5", "native")]
+)
 def test_absorbed_attention_equals_expanded(name, kernels):
     case = Case(name)
     new = mla_preprocess(

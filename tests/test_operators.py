@@ -13,9 +13,9 @@ from scanfold import cache, layers
 from scanfold.cache import PageTable
 from scanfold.layers import DeltaState, Rope
 from tests import oracle
-from tests.support import assert_close, assert_same_bits, normal
+from tests.support import PALLAS, assert_close, assert_same_bits, normal
 
-both = pytest.mark.parametrize("kernels", ["native", "reference"])
+everywhere = pytest.mark.parametrize("kernels", ["native", "reference", *PALLAS], ids=str)
 
 
 @pytest.mark.parametrize("taps", [1, 2, 4])
@@ -67,7 +67,7 @@ def test_a_snapshot_restores_each_layers_own_state():
     assert_same_bits(restored, jax.tree.map(lambda x: x if x is paged.pool else x[[2, 1, 2]], state))
 
 
-@both
+@everywhere
 @pytest.mark.parametrize(
     ("queries", "keys", "group", "layout", "causal", "dtypes"),
     [
@@ -82,7 +82,9 @@ def test_attention_with_fused_rope(kernels, queries, keys, group, layout, causal
     given = (k, v) if layout == "NHD" else (k.swapaxes(0, 1), v.swapaxes(0, 1))
     attend = functools.partial(layers.attend, q, *given, layout=layout, causal=causal, kernels=kernels)
     assert jax.eval_shape(attend).dtype == dtypes[0]
-    assert_close(attend(dtype=jnp.float32), oracle.attend(q, k, v, causal=causal))
+    # Pallas multiplies in the dtype of the keys and values.
+    tolerance = 2**-6 if kernels in PALLAS and dtypes[1] == jnp.bfloat16 else 1e-5
+    assert_close(attend(dtype=jnp.float32), oracle.attend(q, k, v, causal=causal), tolerance)
     positions = np.arange(keys) / 2
     expected = oracle.attend(
         oracle.rope(q, positions[-queries:], 500), oracle.rope(k, positions, 500), v, causal=causal
@@ -90,13 +92,13 @@ def test_attention_with_fused_rope(kernels, queries, keys, group, layout, causal
     assert_close(attend(rope=Rope.of(12, 500).slowed(2), dtype=jnp.float32), expected, 3e-5)
 
 
-@both
+@everywhere
 def test_masked_keys_do_not_leak_when_real_scores_are_very_low(kernels):
     q, k, v = np.full((2, 1, 1), -1e3), np.full((2, 1, 1), 1e3), np.float32([1, 3]).reshape(2, 1, 1)
     assert layers.attend(q, k, v, kernels=kernels).ravel().tolist() == [1, 2]
 
 
-@both
+@everywhere
 @pytest.mark.parametrize("queries", [1, 3])
 def test_a_sink_counts_once_and_is_not_scaled(kernels, queries):
     # The window leaves three keys, in two blocks, and the blocks before them empty.
@@ -110,7 +112,7 @@ def test_rms_norm_and_the_prefix_sum():
     assert cache.exclusive_prefix_sum(np.array([[3, 0, 5, 1], [1, 1, 1, 1]])).tolist() == [[0, 3, 3, 8], [0, 1, 2, 3]]
 
 
-@both
+@everywhere
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 def test_ragged_append_and_paged_attention(kernels, layout):
     lengths, indptr, pages = [9, 0, 8, 1], np.array([0, 3, 3, 5, 6]), np.array([6, 2, 0, 5, 1, 4])
@@ -135,7 +137,7 @@ def test_ragged_append_and_paged_attention(kernels, layout):
     assert not out[9].any()
 
 
-@both
+@everywhere
 @pytest.mark.parametrize(("queries", "lengths"), [(1, [3, 80, 0]), (4, [5, 80, 9]), (20, [20, 0, 21])])
 def test_slot_lists_with_a_window_and_sinks(kernels, queries, lengths):
     q, k, v, sinks = normal(0, 3, queries, 6, 8), normal(1, 99, 2, 8), normal(2, 99, 2, 12), normal(3, 6)

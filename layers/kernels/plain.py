@@ -67,6 +67,10 @@ class AcceleratorKernels(Kernels):
     grouped_matmul = staticmethod(functools.partial(Kernels.grouped_matmul, narrow=True))
     attend = staticmethod(functools.partial(Kernels.attend, narrow=True))
 
+    def write(self, pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:  # type: ignore[override]
+        # XLA 0.10.2 fuses a norm into the joining of the parts, and then fails to compile that for a GPU.
+        return Kernels.write(pool, entries, jax.lax.optimization_barrier(parts))
+
     def delta_rule(  # type: ignore[override]
         self, qkv: Array, g: Array, beta: Array, memory: Array, rows: Rows, commit: Array | None, **settings: Any
     ) -> tuple[Array, Array]:

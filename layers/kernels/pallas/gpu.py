@@ -89,7 +89,7 @@ def attend(
 
 
 def delta_rule(inputs: Sequence[Array], memory: Array, rows: Rows, chunk: int, interpret: bool) -> list[Array]:
-    """`inputs` are q, k, v, g and beta, each `[rows, heads, tokens, any]`. Each program owns some columns of a memory."""
+    """`inputs` are q, k, v, g and beta, each `[rows, heads, tokens, any]`. A program owns some columns of a memory."""
     _, heads, _, value_size = memory.shape
     strip = min(32, value_size)
     # Three passes on the tensor cores are nearly float32. Without them a chunk is unrolled, and compiles for minutes.

@@ -33,7 +33,7 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 class Queries(NamedTuple):
-    """Each tile holds queries of one row. Query i of a row is its token `i // group`, in head `i % group` of a group."""
+    """Each tile holds queries of one row, whose query i is its token `i // group`, in head `i % group` of a group."""
 
     q: Array  # [tiles, kv heads, size, key size]
     position: Array  # [tiles, size, 1], -1 for padding
