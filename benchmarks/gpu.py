@@ -1,12 +1,13 @@
 """Test and time the Pallas kernels on a GPU, with no network: python -m benchmarks.gpu
 
-Whatever has not begun when the time is up is skipped, and says so. `--tiny` rehearses it all on a CPU.
+It ends within 8 minutes, and says so if that cut it short. `--tiny` rehearses it all on a CPU.
 """
 
 import argparse
 import dataclasses
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -24,7 +25,10 @@ from scanfold.engine.speed import nbytes
 from scanfold.layers.kernels import AcceleratorKernels, Kernels, choose_kernels
 from scanfold.layers.kernels.reference.attention import Reading
 
-TESTS = "tests/test_pallas.py -k (logits_match_transformers or exact_gives) and not tpu"
+TESTS = (
+    "tests/test_pallas.py", "tests/test_kernels.py", "-m", "",
+    "-k", "never_read or (gpu and (test_kernels or token_by_token or (exact_gives and bfloat16)) and not lowers)",
+)  # fmt: skip
 TINY = dict(
     num_hidden_layers=2, full_attention_interval=2, hidden_size=32, intermediate_size=32, vocab_size=64, head_dim=16
 )
@@ -56,8 +60,9 @@ def noise(shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
     return (0.02 * jax.random.normal(jax.random.key(0, impl="rbg"), shape) + (len(shape) == 1)).astype(dtype)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def random_model(name: str, kernels: Kernels, tiny: bool) -> sf.layers.Model:
+    random_model.cache_clear()  # two would not fit on a smaller GPU
     shapes = outline(PUBLISHED_SIZES[name][1] | (TINY if tiny else {}), "bfloat16", kernels)
     return jax.tree.map(lambda x: noise(x.shape, x.dtype), shapes)
 
@@ -129,25 +134,46 @@ def jobs(plan: Plan) -> Iterator[Job]:
             yield f"{name}, prefill, {way}", functools.partial(prefill, name, kernels, plan)
 
 
+def measure(tiny: bool) -> None:
+    if not tiny and jax.default_backend() != "gpu":
+        raise SystemExit('JAX found no GPU. Install ".[cuda]", or rehearse with --tiny.')
+    plan = Plan(32, (1, 2), 2, True) if tiny else Plan(4096, (1, 8, 64), 32, False)
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, bfloat16, {plan.context} tokens of context")
+    failed = False
+    for title, job in jobs(plan):
+        try:
+            print(f"{title}: {job()}", flush=True)
+        except Exception as error:  # the other figures are still worth having
+            failed = True
+            print(f"{title}: failed ({str(error)[:200]})", flush=True)
+    sys.exit(failed)
+
+
+def run_for(seconds: float, *words: str) -> bool:
+    """Whether Python succeeded in time. Each part is a process, so that it can be ended and gives its memory back."""
+    variables = os.environ | dict(XLA_FLAGS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    process = subprocess.Popen([sys.executable, *words], env=variables, start_new_session=True)
+    try:
+        return process.wait(seconds) == 0
+    except subprocess.TimeoutExpired:
+        print("Time is up: the rest of this part was not run.", flush=True)
+        return False
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--seconds", type=int, default=420, help="after which nothing new begins")
+    parser.add_argument("--seconds", type=int, default=470, help="for everything; the tests get a third at most")
+    parser.add_argument("--measure-only", action="store_true", help="with no tests and no time limit")
     args, start = parser.parse_args(), time.monotonic()
-    # The tests run first, in processes that end before this one takes the device's memory.
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "2" if args.tiny else "6", *TESTS.split(" ", 2)]
-    failed = subprocess.run(
-        command, env=os.environ | dict(XLA_FLAGS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    ).returncode
-    if not args.tiny and jax.default_backend() != "gpu":
-        raise SystemExit('JAX found no GPU. Install ".[cuda]", or rehearse with --tiny.')
-    plan = Plan(32, (1, 2), 2, True) if args.tiny else Plan(4096, (1, 8, 64), 32, False)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, bfloat16, {plan.context} tokens of context")
-    for title, job in jobs(plan):
-        print(
-            f"{title}: {job() if time.monotonic() - start < args.seconds else 'skipped for lack of time'}", flush=True
-        )
-    return failed
+    if args.measure_only:
+        measure(args.tiny)
+    tested = run_for(args.seconds / 3, "-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 8)), *TESTS)
+    left = args.seconds - (time.monotonic() - start)
+    return not (run_for(left, "-m", "benchmarks.gpu", "--measure-only", *["--tiny"] * args.tiny) and tested)
 
 
 if __name__ == "__main__":

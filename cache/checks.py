@@ -13,16 +13,21 @@ def is_traced(tree: Any) -> bool:
     return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
+def on_host(x: jax.Array) -> bool:
+    return not isinstance(x, Tracer) and all(device.platform == "cpu" for device in x.devices())
+
+
+def is_readable(tree: Any) -> bool:
+    """Whether nothing in it is traced or on an accelerator, where reading it would stall the device."""
+    return all(type(x) is int or not isinstance(x, jax.Array) or on_host(x) for x in jax.tree.leaves(tree))
+
+
 def peek(x: Any) -> np.ndarray | None:
-    """A copy of `x`, or None if it is traced or on an accelerator, where reading it would stall the device.
+    """A copy of `x` if it is readable, and otherwise None.
 
     A copy, because a view of a JAX array blocks its donation, and JAX may read a NumPy array after its owner reuses it.
     """
-    if isinstance(x, Tracer) or (isinstance(x, jax.Array) and any(d.platform != "cpu" for d in x.devices())):
-        return None
-    if isinstance(x, list | tuple) and is_traced(x):
-        return None
-    return np.array(x)
+    return np.array(x) if is_readable(x) else None
 
 
 def check_values(name: str, rule: str, holds: Callable[..., Any], *arrays: Any) -> None:

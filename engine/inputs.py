@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanfold.cache import State
-from scanfold.cache.checks import is_traced, peek
+from scanfold.cache.checks import is_readable, peek
 from scanfold.engine.host import per_row
 
 Tokens = ArrayLike | Sequence[Sequence[int]]
@@ -28,21 +28,23 @@ def ladder(width: int) -> int:
     return power * 3 // 4 if power > 32 and width <= power * 3 // 4 else power
 
 
-def _from_lists(rows: Sequence[Any], lengths: Any) -> tuple[np.ndarray, Any]:
-    arrays = [np.array(row) for row in rows]
+def _from_lists(rows: Sequence[Any], lengths: Any) -> tuple[Any, Any]:
+    module: Any = np if is_readable(rows) else jnp
+    arrays = [module.array(row) for row in rows]
     if any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in arrays):
         raise ValueError("tokens must be a list of lists of integer ids, one list for each row, as in [[1, 2, 3]].")
     if lengths is not None and len({len(row) for row in arrays}) > 1:
         raise ValueError("Rows of different lengths already say how long they are. Leave out `lengths`.")
-    padded = np.zeros((len(arrays), max(map(len, arrays), default=0)), np.int64)
-    for target, row in zip(padded, arrays, strict=True):
-        target[: len(row)] = row
+    width = max(map(len, arrays), default=0)
+    padded = module.array(
+        [module.concatenate([row.astype(int), module.zeros(width - len(row), int)]) for row in arrays]
+    )
     return padded, [len(row) for row in arrays] if lengths is None else lengths
 
 
 def read_prompt(tokens: Tokens, lengths: Any, vocab_size: int, batch: int | None = None) -> Prompt:
     """Whatever can be checked without waiting for an accelerator is checked here. The step flags the rest."""
-    if isinstance(tokens, list | tuple) and not is_traced(tokens):
+    if isinstance(tokens, list | tuple):
         tokens, lengths = _from_lists(tokens, lengths)
     known = peek(tokens)
     ids: Any = jnp.asarray(tokens) if known is None else known

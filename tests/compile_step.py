@@ -35,7 +35,7 @@ MODELS = {
     "DeepSeek-V2-Lite": (2, {"attend", "matmul"}),
 }
 MORE = {"DeepSeek-V3": (4, {"attend", "matmul"})}
-SHAPES = {"decode": (8, 1, 65536), "prefill": (1, 496, 2**19)}  # rows, width, max_len
+SHAPES = {"decode": (8, 1, 65536), "generate": (8, 1, 65536), "prefill": (1, 496, 2**19)}  # rows, width, max_len
 
 
 def axes(shape):
@@ -47,9 +47,16 @@ def arrays_made(program):
     """The operation and `axes` of each array that the compiled program makes in device memory."""
     entry = program[program.index("\nENTRY") :]
     for shape, layout, operation, rest in re.findall(r" = \w+\[([\d,]+)\](\S*) ([\w-]+)\((.*)", entry):
-        in_place = operation in ("parameter", "bitcast", "get-tuple-element") or "scatter" in rest
-        if not in_place and "S(" not in layout:  # S(n) is a TPU's on-chip memory
+        in_place = operation in ("parameter", "bitcast", "get-tuple-element") or (
+            operation != "copy" and "scatter" in rest
+        )
+        # A TPU may stage an operand in on-chip memory, S(n), and bring it back with an asynchronous copy.
+        if not in_place and "S(" not in layout and operation != "copy-done":
             yield operation, axes(map(int, shape.split(",")))
+
+
+def generate(model, state, _):
+    return sf.generate(model, state, sampling=sf.Sampling(seed=0))
 
 
 def compile_step(mesh, kernels, name, phase):
@@ -61,7 +68,7 @@ def compile_step(mesh, kernels, name, phase):
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())), arguments
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(sf.step, donate_argnums=1).lower(*placed)
+        lowered = jax.jit(generate if phase == "generate" else sf.step, donate_argnums=1).lower(*placed)
         compiled = lowered.compile()
 
     program, temporary = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
@@ -87,7 +94,7 @@ def main():
     parser.add_argument("target", choices=[*GPUS, *TPUS])
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(MODELS)}")
     parser.add_argument("--exact", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if args.target in GPUS:
         devices = topologies.get_topology_desc(
             args.target, "cuda", target_config=GPUS[args.target], topology="1x1x1"

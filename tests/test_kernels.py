@@ -194,6 +194,12 @@ def test_attention(kernels, group, key_size, value_size, page, window, dtype):
         assert_close(out, oracle.attend(*qkv, window=window, sinks=sinks), tolerance)
 
 
+def test_a_gpu_splits_very_long_rows_in_longer_stretches():
+    q, keys = [normal(0, 1, 2, 8)] * 2, [normal(1, 9000, 1, 8), normal(2, 700, 1, 8)]
+    for out, *qk in zip(paged_attention(PALLAS[0], q, keys, keys, [1, 1], 16), q, keys, strict=True):
+        assert_close(out, oracle.attend(*qk, qk[1]))
+
+
 @with_pallas
 def test_a_window_counts_the_querys_own_key(kernels):
     zeros, positions = np.zeros((10, 1, 1), np.float32), np.arange(10, dtype=np.float32).reshape(10, 1, 1)

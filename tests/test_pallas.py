@@ -7,10 +7,12 @@ import dataclasses
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import scanfold as sf
+from scanfold.cache import Error, checks
 from scanfold.engine.models import verify
 from scanfold.layers import kernels as choice
 from scanfold.layers.conformance import check_mixer
@@ -44,7 +46,7 @@ def test_logits_match_transformers(model_of, name):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_decode_and_the_tpu_kernels_match_transformers(model_of, kernels, run, name):
+def test_each_platforms_decode_and_prefill_match_transformers(model_of, kernels, run, name):
     logits = run(model_of(name, kernels), tiny.prompts())
     assert_close(np.array(logits)[:, tiny.POSITIONS], tiny.expected_logits(name), 5e-4)
 
@@ -92,10 +94,21 @@ def test_a_gpu_checks_for_a_stop_every_few_tokens_and_gives_the_same_reply():
     options = dict(max_new_tokens=20, sampling=sf.Sampling(seed=0), limits=[3, 19])
     state = sf.step(model, sf.init_state(model, 2), [[1], [2]])[1]
     assert "length=8" in str(jax.make_jaxpr(lambda m, s: sf.generate(m, s, **options))(model, state))
-    with jax.transfer_guard_device_to_host("disallow"):
-        out = sf.generate(model, state, **options)
+    out = sf.generate(model, state, **options)
     plain = sf.generate(sf.prepare(model, "float32", kernels="reference"), state, **options)
     assert_same_bits((out.tokens, out.lengths), (plain.tokens, plain.lengths))
+
+
+def test_device_arrays_are_never_read_on_the_host(monkeypatch):
+    """A read would find these faults and raise. On a real device, the guard refuses any transfer at all."""
+    model = sf.prepare(assemble({"conv": MIXERS["conv"]}), "float32", kernels=PALLAS[0])
+    state = sf.step(model, sf.init_state(model, 2, 8), [[1] * 7, [2]])[1]
+    monkeypatch.setattr(checks, "on_host", lambda x: False)
+    with jax.transfer_guard_device_to_host("disallow"):
+        _, stepped = sf.step(model, state, [jnp.array([1, 2]), jnp.array([-1])])
+        out = sf.generate(model, state, max_new_tokens=3, sampling=GREEDY, limits=jnp.array([3, 3]))
+    assert stepped.errors.tolist() == [Error.OVERFLOW, Error.BAD_TOKEN]
+    assert out.state.errors.tolist() == [Error.OVERFLOW, 0]
 
 
 @on_a_cpu

@@ -39,12 +39,17 @@ class Comparing(PallasKernels):
 def _errors(model: Model, names: tuple[str, ...]) -> dict[str, Array]:
     chosen: Any = model.kernels
     kernels = Comparing(chosen.platform, chosen.exact, chosen.interpret, frozenset(KERNELS) - set(names))
-    model, size = with_kernels(model, kernels), Size(2, 64, 8, 16, 0, model.dtype)
-    states, start = tuple(block.mixer.init_state(size) for block in model.blocks), jnp.zeros(2, jnp.int32)
+    model, size = with_kernels(model, kernels), Size(2, 1024, 128, 16, 0, model.dtype)
+    states = tuple(block.mixer.init_state(size) for block in model.blocks)
+    start = jnp.array([490, 0])  # the first row's keys lie across the edge of a split
     for width in reversed(WIDTHS):
         rows = Rows.dense(jnp.array([width, (width + 1) // 2]), start, width)
         batch = Batch(rows, jnp.arange(size.pages)[::-1].reshape(2, -1), 2 * width, size.max_len)
-        (_, states), start = model(model.embed(np.arange(2 * width) * 7 % model.vocab_size), states, batch), rows.end
+        (hidden, states), start = (
+            model(model.embed(np.arange(2 * width) * 7 % model.vocab_size), states, batch),
+            rows.end,
+        )
+    model.logits(hidden)
     return {name: jnp.stack(errors).max() for name, errors in kernels.errors.items()}
 
 

@@ -99,6 +99,17 @@ class PallasKernels(AcceleratorKernels):
     def norm(self, *arrays: Any, **settings: Any) -> Array:  # type: ignore[override]
         return (functools.partial(self.run, "norm") if self.exact else PLAIN.norm)(*arrays, **settings)
 
+    def lookup(self, ids: Array, weight: Matrix) -> Array:  # type: ignore[override]
+        if self.platform != "tpu" or weight.panel != TILE_PANEL:
+            return PLAIN.lookup(ids, weight)
+
+        # To gather along a TPU's lanes, XLA would first transpose the whole table.
+        def row(token: Array) -> Array:
+            panel = weight.values[token // TILE_PANEL, : weight.shape[1]].astype(jnp.float32)
+            return jnp.where(jnp.arange(TILE_PANEL) == token % TILE_PANEL, panel, 0).sum(axis=1)
+
+        return jax.lax.map(row, ids)
+
     def logsumexp(self, x: Array) -> Array:  # type: ignore[override]
         if not self.exact:
             return PLAIN.logsumexp(x)
@@ -138,6 +149,7 @@ class PallasKernels(AcceleratorKernels):
         tokens = list(zip((*heads, g, beta), sizes, strict=True))
 
         def run(rows: Rows) -> list[Array]:
+            rows = rows.replace(count=rows.count.clip(0, rows.width))  # nothing checks a device's indices
             inputs = [pad_to(rows.spread(x).swapaxes(1, 2), width, size) for x, size in tokens]
             return self._wrappers.delta_rule(inputs, pad_to(memory, keys, values), rows, chunk, self.interpret)
 

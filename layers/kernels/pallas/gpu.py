@@ -20,7 +20,7 @@ warnings.filterwarnings("ignore", "(?s).*Triton.*deprecated", DeprecationWarning
 from jax.experimental.pallas import triton  # noqa: E402
 
 DELTA_CHUNK = 32
-MOST_SPLITS = 32
+MOST_SPLITS, LEAST_STRETCH = 32, 256
 
 
 def call(name: str, body: Callable[..., None], results: Any, interpret: bool, **options: Any) -> Callable[..., Any]:
@@ -49,13 +49,16 @@ def attend(
     # A block of keys and values, twice over for the pipeline, must fit in shared memory.
     block = min(max(power_of_two(2**14 // ((sum(pieces[-1]) + value_size) * pools[0].itemsize), 1), 16), 64)
     span = table.shape[1] * page_size
-    stretch = power_of_two(-(-span // MOST_SPLITS), 512)  # splits begin at multiples of this position
-    splits = -(-span // stretch) + bool(reading.window) if split and span > stretch else 1
+    needed = -(-span // LEAST_STRETCH)
+    splits = min(needed, MOST_SPLITS) + bool(reading.window) if split and needed > 1 else 1
+    # A split begins at a multiple of its tile's stretch: the least power of two that covers the tile's keys.
+    doublings = 32 - lax.clz(jnp.maximum(queries.end - queries.begin - 1, 0) // (LEAST_STRETCH * MOST_SPLITS))
 
-    def body(q: Any, position: Any, row: Any, begins: Any, ends: Any, table: Any, *refs: Any) -> None:
+    def body(q: Any, position: Any, row: Any, begins: Any, ends: Any, stretches: Any, table: Any, *refs: Any) -> None:
         tile, head, part = pl.program_id(0), pl.program_id(1), pl.program_id(2)
         begin, end = begins[tile], ends[tile]
         if splits > 1:
+            stretch = stretches[tile]
             edge = (begin // stretch + part) * stretch
             begin, end = jnp.maximum(begin, edge), jnp.minimum(end, edge + stretch)
         own, positions = [q[tile, head, :, pl.ds(*piece)] for piece in pieces], position[tile]
@@ -84,7 +87,7 @@ def attend(
     results = [floats(tiles, kv_heads, splits, size, width) for width in (1, 1, value_size)]
     kernel = call("attend", body, results, interpret, grid=(tiles, kv_heads, splits))
     flat = (pool.reshape(-1, pool.shape[-1]) for pool in pools)
-    top, total, out = kernel(pad_to(queries.q, sum(pieces[-1])), *queries[1:], table, *flat)
+    top, total, out = kernel(pad_to(queries.q, sum(pieces[-1])), *queries[1:], LEAST_STRETCH << doublings, table, *flat)
     return [top, total, out[..., : reading.value_size]]
 
 
@@ -115,6 +118,8 @@ def matmul(x: Array, group: Array, weights: Sequence[Array], interpret: bool) ->
     """`x [tiles, halves, size, depth]` by matrix `group [tiles]` of `weights`: values and perhaps scales, in panels."""
     tiles, halves, size, depth = x.shape
     _, panels, _, panel = weights[0].shape
+    if weights[0].size > 2**31 and weights[0].size * weights[0].dtype.itemsize <= 2**32:
+        raise NotImplementedError("Pallas's 32-bit offsets overflow on a stack of 2 to 4 GiB of bytes")
     span = depth // weights[-1].shape[2]  # the depths that share a scale
     step, strip = max(math.gcd(depth, 64), span), 32 if size <= 32 else 64
 
