@@ -34,7 +34,6 @@ MODELS = {
     "gpt-oss-20b": (2, {"attend", "matmul"}),
     "DeepSeek-V2-Lite": (2, {"attend", "matmul"}),
 }
-MORE = {"DeepSeek-V3": (4, {"attend", "matmul"})}
 SHAPES = {"decode": (8, 1, 65536), "generate": (8, 1, 65536), "prefill": (1, 496, 2**19)}  # rows, width, max_len
 
 
@@ -60,7 +59,7 @@ def generate(model, state, _):
 
 
 def compile_step(mesh, kernels, name, phase):
-    (layers, wanted), (rows, width, max_len) = (MODELS | MORE)[name], SHAPES[phase]
+    (layers, wanted), (rows, width, max_len) = MODELS[name], SHAPES[phase]
     model = outline(PUBLISHED_SIZES[name][1] | dict(num_hidden_layers=layers), "bfloat16", kernels)
     state = jax.eval_shape(lambda model: sf.init_state(model, rows, max_len), model)
     arguments = model, state, np.zeros((rows, width), np.int32)

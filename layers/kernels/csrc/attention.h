@@ -51,7 +51,9 @@ struct Channels {
   const T* first;
   Int stride, size;
 
-  INLINE Vec at(Int entry, Int i, Int count) const { return entry < 0 ? Vec{} : load(first + entry * stride + i, count); }
+  INLINE Vec at(Int entry, Int i, Int count) const {
+    return entry < 0 ? Vec{} : load(first + entry * stride + i, count);
+  }
 
   void prefetch(const Int (&entries)[kKeyBlock]) const {
     for (Int entry : entries) {
@@ -129,7 +131,9 @@ void attend_as(const Call& call, const T* key_pool) {
     Row row = Row::at(rows, index, q[0]);
     Int queries = row.count * group, run = std::min(kQueryBlock, ceil_div(queries, least_runs));
     for (Int kv_head = 0; kv_head < kv_heads; ++kv_head) {
-      for (Int first = 0; first < queries; first += run) tasks.push_back({index, kv_head, first, std::min(run, queries - first)});
+      for (Int first = 0; first < queries; first += run) {
+        tasks.push_back({index, kv_head, first, std::min(run, queries - first)});
+      }
     }
     work += row.count * round_up(row.start + row.count, kKeyBlock) * heads * key_size;
   }
@@ -161,7 +165,8 @@ void attend_as(const Call& call, const T* key_pool) {
 
     PageTable pages{table.ints() + task.row * table[1], table[1], keys[1], keys[0]};
     Channels<T> head_keys{key_pool + task.kv_head * (keys[2] / kv_heads), keys[2], key_size};
-    Channels<T> head_values{values.as<T>() + task.kv_head * (values[2] / kv_heads) + value_offset, values[2], value_size};
+    const T* value_pool = values.as<T>() + value_offset;
+    Channels<T> head_values{value_pool + task.kv_head * (values[2] / kv_heads), values[2], value_size};
     Int end = end_of(token[task.count - 1]);
     Int begin = std::max(begin_of(token[0]), row.start + row.count - pages.width * pages.page_size);
     for (Int block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
@@ -184,7 +189,8 @@ void attend_as(const Call& call, const T* key_pool) {
       head_values.prefetch(entries);
       auto add_values = [&](Int i, Int count, Int from, Int to) {
         for (Int c = 0; c < value_size; c += kPanel) {
-          multiply(count, scores.from(i, from), PlainPanel<float>{block_values[from] + c, value_stride}, to - from, sums.from(i, c));
+          PlainPanel<float> panel{block_values[from] + c, value_stride};
+          multiply(count, scores.from(i, from), panel, to - from, sums.from(i, c));
         }
       };
       // A weight of 0 hides a value only if that is finite. Otherwise each query takes just the keys that it sees.

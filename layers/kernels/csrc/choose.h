@@ -42,7 +42,9 @@ inline void route(const Call& call) {
         for (int32_t leader : best_of(members, group_size, leaders)) group_merit[group] += members[leader];
       }
       std::vector<int32_t> ranked = best_of(group_merit.data(), groups, groups);
-      for (Int rank = top_groups; rank < groups; ++rank) std::fill_n(&merit[ranked[rank] * group_size], group_size, -INFINITY);
+      for (Int rank = top_groups; rank < groups; ++rank) {
+        std::fill_n(&merit[ranked[rank] * group_size], group_size, -INFINITY);
+      }
     }
     std::vector<int32_t> best = best_of(merit.data(), experts, chosen);
     float sum = 0;

@@ -129,7 +129,7 @@ inline void delta_rule(const Call& call) {
         copy(tokens[t].value, out.floats() + ((row.offset + done + t) * heads + head) * value_size, value_size);
       }
       done += run;
-      if (done == committed) each_cell([&](float* stored, float* cell, Int count) { store(stored, load(cell), count); });
+      if (done == committed) each_cell([&](float* to, float* cell, Int count) { store(to, load(cell), count); });
     }
   });
 }

@@ -229,7 +229,9 @@ INLINE Vec exp(Vec x) {
   Vec clipped = min(splat(88.3f), x), shifted = fma(clipped, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
   Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), clipped));
   Vec series = splat(1.f / 5040);
-  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = fma(series, r, splat(term));
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = fma(series, r, splat(term));
+  }
   return select(x < -87.f, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
 }
 
