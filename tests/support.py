@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 
 import scanfold as sf
 from scanfold.layers import MLA, Attention, Block, GatedDelta, Indexer, Model, MoE, ShortConv
@@ -45,6 +46,11 @@ def assemble(mixers):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def unless(quick, *values):
+    """A case that is left to the full grid unless it is `quick`."""
+    return pytest.param(*values, marks=[] if quick else pytest.mark.full)
 
 
 def ids(seed, *shape):

@@ -11,7 +11,7 @@ from benchmarks.published import PUBLISHED_SIZES
 from scanfold.engine.models.outline import outline
 from scanfold.engine.speed import nbytes
 from tests import tiny
-from tests.support import GREEDY, assert_close
+from tests.support import GREEDY, assert_close, unless
 
 PUBLISHED = ["smollm2", "distilgpt2"]
 
@@ -30,14 +30,13 @@ def whole(model, tokens):
     return sf.step(model, sf.init_state(model, 2, tiny.LENGTH), tokens, all_logits=True)[0]
 
 
-@pytest.mark.parametrize("name", tiny.names())
 @pytest.mark.parametrize(
-    ("run", "kernels"),
+    ("run", "kernels", "name"),
     [
-        (whole, "native"),
-        (token_by_token, "native"),
-        (whole, "reference"),
-        pytest.param(token_by_token, "reference", marks=pytest.mark.full),
+        unless(kernels == "native" or (run is whole and name not in tiny.NEAR_TWINS), run, kernels, name)
+        for run in (whole, token_by_token)
+        for kernels in ("native", "reference")
+        for name in tiny.names()
     ],
 )
 def test_logits_match_transformers(model_of, name, kernels, run):

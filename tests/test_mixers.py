@@ -10,7 +10,7 @@ from scanfold.layers import ShortConv
 from scanfold.layers.conformance import check_mixer
 from scanfold.layers.kernels import AcceleratorKernels
 from tests import tiny
-from tests.support import EMBED, GREEDY, MIXERS, assemble, assert_close
+from tests.support import EMBED, GREEDY, MIXERS, assemble, assert_close, unless
 
 
 def mixer(name, kernels):
@@ -23,9 +23,7 @@ def test_every_mixer_conforms(name, kernels, tolerance):
     check_mixer(mixer(name, kernels), EMBED, tolerance)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "kimi_linear" else pytest.mark.full) for name in tiny.names()]
-)
+@pytest.mark.parametrize("name", [unless(name == "kimi_linear", name) for name in tiny.names()])
 def test_every_familys_mixers_conform(model_of, name):
     model = model_of(name)
     # A layer that reuses another's selection cannot run alone. The same-bits test covers it.

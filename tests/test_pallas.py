@@ -18,16 +18,12 @@ from scanfold.layers import kernels as choice
 from scanfold.layers.conformance import check_mixer
 from scanfold.layers.kernels.pallas import KERNELS, PallasKernels, gpu
 from tests import tiny
-from tests.support import EMBED, EXACT, GREEDY, MIXERS, PALLAS, assemble, assert_close, assert_same_bits, ids
+from tests.support import EMBED, EXACT, GREEDY, MIXERS, PALLAS, assemble, assert_close, assert_same_bits, ids, unless
 from tests.test_families import token_by_token, whole
 from tests.test_same_bits import check
 
 ONE_OF_EACH = "gpt_oss_mxfp4", "deepseek_v3_fp8", "kimi_linear", "glm_moe_dsa", "qwen3_5_text", "lfm2"
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a device")
-
-
-def unless(quick, *values):
-    return pytest.param(*values, marks=[] if quick else pytest.mark.full)
 
 
 @pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH, name) for name in tiny.names()])

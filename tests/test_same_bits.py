@@ -7,7 +7,7 @@ import pytest
 import scanfold as sf
 from scanfold.layers.kernels import library
 from tests import tiny
-from tests.support import MIXERS, NATIVE, assemble, assert_same_bits, ids
+from tests.support import MIXERS, NATIVE, assemble, assert_same_bits, ids, unless
 
 DTYPES = ["float32", "bfloat16", "float16"]
 logprobs = jax.jit(lambda model, logits, tokens: model.logprobs(logits, tokens))
@@ -48,8 +48,11 @@ def check(model, seed, length=150, schedules=2):
         assert_same_bits(on_a_random_schedule(model, tokens, random), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kernels", NATIVE, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "kernels"),
+    [unless(k == NATIVE[0] or dtype == "bfloat16", dtype, k) for k in NATIVE for dtype in DTYPES],
+    ids=str,
+)
 def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):
     check(
         sf.prepare(assemble(MIXERS), dtype, kernels=kernels),
@@ -58,7 +61,7 @@ def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):
     )
 
 
-@pytest.mark.parametrize("name", tiny.names())
+@pytest.mark.parametrize("name", [unless(name not in tiny.NEAR_TWINS, name) for name in tiny.names()])
 def test_every_family(model_of, name):
     check(model_of(name, dtype="bfloat16"), tiny.names().index(name), schedules=1)
 
