@@ -83,6 +83,11 @@ class Matrix(struct.PyTreeNode):
         return self.scales is not None and self.scales.dtype == jnp.uint8
 
     @property
+    def span(self) -> int:
+        """How many stored columns share a scale."""
+        return max(self.block // (1 + self.is_mxfp4), 1)
+
+    @property
     def compute_dtype(self) -> np.dtype:
         return jnp.dtype(self.values.dtype if self.scales is None else self.decodes_to)
 
@@ -96,11 +101,10 @@ class Matrix(struct.PyTreeNode):
         if panel != TILE_PANEL:
             steps_of = word_steps if panel == PANEL else lambda dtype: TILE_PANEL
             return lambda x: to_panels(x, panel, steps_of(x.dtype)), lambda x: to_panels(x, panel, 1)
-        span = self.block // (1 + self.is_mxfp4)  # the stored columns that share a scale
-        steps, as_bytes = max(32, span), self.scales is not None  # older GPUs cannot load FP8 as such
+        steps, as_bytes = max(32, self.span), self.scales is not None  # older GPUs cannot load FP8 as such
         return (
             lambda x: to_panels(x.view(np.uint8) if as_bytes else x, panel, steps),
-            lambda x: to_panels(x, panel, steps // span),
+            lambda x: to_panels(x, panel, 32 // x.dtype.itemsize),  # whole tiles, or a TPU would store them transposed
         )
 
     def pack(self, panel: int) -> Matrix:

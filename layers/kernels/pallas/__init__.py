@@ -166,7 +166,9 @@ class PallasKernels(AcceleratorKernels):
         weights = [w.reshape(-1, *w.shape[-3:]) for w in jax.tree.leaves(packed)]
         halves, depth = 2 if weight.is_mxfp4 else 1, packed.values.shape[-2]
         x = pad_to(x.astype(weight.compute_dtype), halves * depth).reshape(*x.shape[:2], depth, halves)
-        return self._wrappers.matmul(jnp.moveaxis(x, 3, 1), group, weights, self.interpret)[..., : weight.shape[0]]
+        return self._wrappers.matmul(jnp.moveaxis(x, 3, 1), group, weights, weight.span, self.interpret)[
+            ..., : weight.shape[0]
+        ]
 
     def _in_order(self, x: Array, weight: Matrix) -> Array:
         """`x [groups, rows, in]`, each group by its own matrix."""

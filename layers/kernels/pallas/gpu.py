@@ -114,13 +114,12 @@ def delta_rule(inputs: Sequence[Array], memory: Array, rows: Rows, chunk: int, i
     return kernel(rows.count, rows.start, rows.slot, memory, *inputs)
 
 
-def matmul(x: Array, group: Array, weights: Sequence[Array], interpret: bool) -> Array:
+def matmul(x: Array, group: Array, weights: Sequence[Array], span: int, interpret: bool) -> Array:
     """`x [tiles, halves, size, depth]` by matrix `group [tiles]` of `weights`: values and perhaps scales, in panels."""
     tiles, halves, size, depth = x.shape
     _, panels, _, panel = weights[0].shape
     if weights[0].size > 2**31 and weights[0].size * weights[0].dtype.itemsize <= 2**32:
         raise NotImplementedError("Pallas's 32-bit offsets overflow on a stack of 2 to 4 GiB of bytes")
-    span = depth // weights[-1].shape[2]  # the depths that share a scale
     step, strip = max(math.gcd(depth, 64), span), 32 if size <= 32 else 64
 
     def body(x: Any, groups: Any, values: Any, *refs: Any) -> None:

@@ -134,7 +134,7 @@ def delta_rule(inputs: Sequence[Array], memory: Array, rows: Rows, chunk: int, i
     return kernel(rows.count, rows.start, rows.slot, memory, *inputs)
 
 
-def matmul(x: Array, group: Array, weights: Sequence[Array], interpret: bool) -> Array:
+def matmul(x: Array, group: Array, weights: Sequence[Array], span: int, interpret: bool) -> Array:
     """`x [tiles, halves, size, depth]` by matrix `group [tiles]` of `weights`: values and perhaps scales, in panels."""
     tiles, halves, size, depth = x.shape
     _, panels, _, panel = weights[0].shape
@@ -143,7 +143,7 @@ def matmul(x: Array, group: Array, weights: Sequence[Array], interpret: bool) ->
         @pl.when(groups[pl.program_id(0)] >= 0)
         def _() -> None:
             inputs = [x[half] for half in range(halves)]
-            refs[-1][...] = maths.multiply(inputs, values[...], refs[0][...] if refs[1:] else None)
+            refs[-1][...] = maths.multiply(inputs, values[...], refs[0][: depth // span] if refs[1:] else None)
 
     def panel_at(tile: Array, index: Array, groups: Any) -> tuple[Any, ...]:
         # Unused tiles all name one panel, so that the pipeline fetches nothing for them.
