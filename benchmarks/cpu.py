@@ -15,11 +15,12 @@ import scanfold as sf
 from benchmarks import machine, to_gguf
 from benchmarks.checkpoints import FOLDER, PUBLISHED, SIZED, checkpoint
 from benchmarks.llama_cpp_peer import Peer
-from scanfold.engine.speed import CASES, Case, in_generate, in_step_loop, nbytes
+from scanfold.cache.names import nbytes
+from scanfold.engine.speed import CASES, Case, in_generate, in_step_loop
 
 MEMORY_PROBE = """
 import resource, sys, jax, scanfold as sf
-from scanfold.engine.speed import nbytes
+from scanfold.cache.names import nbytes
 model = sf.load(sys.argv[1])
 out = sf.generate(model, sf.init_state(model, 1, 1024), [[1] * 512], stop=(), donate=True)
 jax.block_until_ready(out)

@@ -8,7 +8,7 @@ import numpy as np
 import scanfold as sf
 from benchmarks import machine
 from benchmarks.checkpoints import FOLDER, write_random
-from scanfold.engine.speed import nbytes
+from scanfold.cache.names import nbytes
 
 # Even the small model is many times the size of a CPU's cache.
 CONFIG = dict(

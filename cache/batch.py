@@ -12,12 +12,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 T = TypeVar("T")
-Intercept = Callable[[str, Array], Array]
 
 
 def static(**options: Any) -> Any:
     """A field that is a setting and not a leaf: changing it compiles a new program."""
     return struct.field(pytree_node=False, **options)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def where(mask: Array, chosen: Array, otherwise: Array | float) -> Array:
@@ -88,7 +91,8 @@ class Batch:
     max_len: int
     accepted: Array | None = None  # [rows] earlier drafts, just before `start`, that recurrent state must now absorb
     commit: Array | None = None  # [rows] how many of the new tokens are not drafts; None means all
-    intercept: Intercept | None = None
+    taps: Any = None  # a `Taps`, if anything is captured or edited
+    keep_pages: bool = False  # the pages already hold these tokens, and may be shared
     scope: str = ""
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # values that later layers reuse
 
@@ -118,4 +122,8 @@ class Batch:
 
     def tap(self, name: str, x: Array) -> Array:
         """`x [tokens, ...]`, unless something captures or edits it."""
-        return self.intercept(self.scope + name, x) if self.intercept else x
+        return self.taps.visit(self, self.scope + name, x) if self.taps else x
+
+    def wants(self, name: str) -> bool:
+        """Whether anything captures or edits this name, for a value that is otherwise never computed."""
+        return bool(self.taps) and self.taps.wants(self, self.scope + name)

@@ -19,7 +19,9 @@ class Paged(struct.PyTreeNode):
         return cls(jnp.zeros((size.pages, size.page_size, width), size.dtype))
 
     def entries(self, batch: Batch) -> Array:
-        """Where the batch's tokens go, for `write`."""
+        """Where the batch's tokens go, for `write`. A mixer must write nowhere else."""
+        if batch.keep_pages:
+            return jnp.full(batch.tokens, -1, jnp.int32)
         return batch.once("entries", lambda: locate(batch.table, *batch.owners, self.pool.shape[1]))
 
 
@@ -46,3 +48,9 @@ def write(pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:
         old = pool.at[page, offset].get(mode="clip").reshape(tokens, heads, -1)
         record = jnp.concatenate([record, old[..., filled:]], axis=-1)
     return pool.at[page, offset].set(record.reshape(tokens, width), mode="drop")
+
+
+def copy_pages(pool: Array, targets: Array, sources: Array, other: Array | None) -> Array:
+    """Pages `targets` become pages `sources` of `other`, or of the same pool. A negative target is skipped."""
+    pages = (pool if other is None else other)[sources]
+    return pool.at[targets].set(pages, mode="drop", wrap_negative_indices=False)

@@ -22,6 +22,11 @@ def map_slotted(function: Callable[..., Any], state: Tree, *others: Any) -> Tree
     return jax.tree.map(lambda x, *rest: x if is_paged(x) else function(x, *rest), state, *others, is_leaf=is_paged)
 
 
+def map_paged(function: Callable[..., Paged], state: Tree, *others: Any) -> Tree:
+    """`jax.tree.map` over the `Paged` nodes, leaving slotted leaves as they are."""
+    return jax.tree.map(lambda x, *rest: function(x, *rest) if is_paged(x) else x, state, *others, is_leaf=is_paged)
+
+
 def _checked(slots: ArrayLike, leaf: Any) -> jax.Array:
     """Traced slots that are out of range point past the end, because -1 would wrap around to the last."""
     check_values("slots", f"be from 0 to {len(leaf) - 1}", lambda x: (x >= 0) & (x < len(leaf)), slots)

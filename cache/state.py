@@ -10,6 +10,9 @@ from flax import struct
 from jax import Array
 
 from scanfold.cache.batch import static
+from scanfold.cache.checks import peek
+from scanfold.cache.names import in_units, named, nbytes, shape_of, table
+from scanfold.cache.slots import is_paged
 
 
 class Error(enum.IntFlag):
@@ -17,8 +20,11 @@ class Error(enum.IntFlag):
 
     OVERFLOW = 1  # more tokens than max_len
     BAD_TOKEN = 2  # an id outside the vocabulary, or nothing to sample from
-    BAD_LENGTH = 4  # a length below 0 or above the width, or a rollback past the drafts
-    EMPTY = 8  # asked to generate with no prompt
+    BAD_LENGTH = 4  # a length below 0 or above the width, or a rewind to beyond the row's end
+    EMPTY = 8  # asked to generate with no prompt, or to edit a row that has seen nothing
+    OUT_OF_PAGES = 16  # a pool of `cache_tokens` had none left
+    EDITED = 32  # asked to recompute a row that its ids cannot rebuild
+    BAD_ROW = 64  # taken from a row that does not exist
 
 
 class State(struct.PyTreeNode):
@@ -30,11 +36,13 @@ class State(struct.PyTreeNode):
     settled: Array  # [rows] tokens past this length are drafts, which can be rolled back
     edited: Array  # [rows] whether the row saw anything that its ids cannot rebuild
     hidden: Array  # [rows, drafts + 1, embed] a ring of the latest final hidden vectors
-    table: Array  # [rows, pages a row], for every paged layer
+    table: Array  # [rows, pages a row], for every paged layer; -1 for none
     layers: tuple[Any, ...]  # one state for each block
     vocab_size: int = static()
     kernels: Any = static()  # those of the model that made it, for `sample`, which is given no model
     positions: int | None = static(default=None)  # how many the model has, if it learned them
+    page_size: int = static(default=16)
+    fixed_pages: int | None = static(default=None)  # the size of each pool, if it is not enough for every row's max_len
 
     @property
     def batch(self) -> int:
@@ -57,6 +65,26 @@ class State(struct.PyTreeNode):
     def last_hidden(self) -> Array:
         """`[rows, embed]`: the vector that predicts each row's next token."""
         return self.hidden[jnp.arange(self.batch), (self.lengths - 1) % (self.drafts + 1)]
+
+    @property
+    def pages(self) -> int:
+        return self.fixed_pages or self.batch * self.table.shape[-1]
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether the pool can run out."""
+        return self.pages < self.batch * self.table.shape[-1]
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The layers' `Paged` nodes and slotted leaves, by name."""
+        return {name + ".pages" * is_paged(x): x for name, x in named(self.layers, is_paged, "blocks.").items()}
+
+    def __repr__(self) -> str:
+        parts = {name: (shape_of(x.pool if is_paged(x) else x), nbytes(x)) for name, x in self.parts.items()}
+        known = {name: peek(getattr(self, name)) for name in ("lengths", "errors", "edited")}
+        facts = [f"{name} {x}" for name, x in known.items() if x is not None and x.dtype != object and x.any()]
+        return table(", ".join([f"State: tokens {shape_of(self.tokens)}", *facts, in_units(nbytes(self))]), parts)
 
     def flag(self, rows: Array, error: Error) -> State:
         return self.replace(errors=self.errors | jnp.where(rows, int(error), 0).astype(jnp.int32))

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from scanfold.cache import Error, Rows, State
 from scanfold.cache.checks import peek
-from scanfold.engine.host import jit_with_state, per_row, whole_number
+from scanfold.cache.taps import Capture, Edit, Taps
+from scanfold.engine.host import any_lane, jit_with_state, per_row, whole_number
 from scanfold.engine.inputs import Tokens, check_room, read_prompt
 from scanfold.engine.sampling import Sampler, Sampling, make_sampler
 from scanfold.engine.step import advance, check_made_for, check_state, feed, logits_of
@@ -25,21 +26,14 @@ class Generation(struct.PyTreeNode):
     lengths: Array  # [rows], counting a stop token
     stopped: Array  # [rows] whether the row ended on a stop token
     state: State  # it has seen all of the tokens
-
-
-@jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
-    """`any`, across vmap's lanes too: a loop with a batched condition would copy its whole state on every turn."""
-    return flags.any()
-
-
-_any.def_vmap(lambda size, batched, flags: (_any(flags), False))
+    captured: dict[str, Array]  # each [rows, max_new_tokens, ...], from the step that fed that token
 
 
 @jit_with_state("steps")
-def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: Array, steps: int) -> Generation:
+def _decode(
+    state: State, model: Model, sampler: Sampler, stop: Array, limits: Array, taps: Taps | None, steps: int
+) -> Generation:
     streams, row = sampler.streams(), jnp.arange(state.batch)
-    check_made_for(model, state)
 
     def running(out: Generation) -> Array:
         return (out.lengths < limits) & ~out.stopped & (out.state.errors == 0)
@@ -48,7 +42,7 @@ def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: A
         state, wanted = out.state, running(out)
         logits = logits_of(model, state, state.last_hidden)
         token = state.kernels.draw(logits, state.tokens, state.lengths, streams, sampler.options)
-        _, state = advance(model, state, token, Rows.dense(wanted, state.lengths, 1))
+        _, state, captured = advance(model, state, token, Rows.dense(wanted, state.lengths, 1), taps=taps)
         taken = wanted & (state.errors == 0)
         column = jnp.where(taken, out.lengths, steps)
         return Generation(
@@ -57,18 +51,27 @@ def _decode(state: State, model: Model, sampler: Sampler, stop: Array, limits: A
             out.lengths + taken,
             out.stopped | (taken & (token[:, None] == stop).any(axis=1)),
             state,
+            jax.tree.map(lambda all_, new: all_.at[row, column].set(new[:, 0], mode="drop"), out.captured, captured),
         )
 
+    def room_for_captures() -> dict[str, Array]:
+        one = jax.eval_shape(lambda: advance(model, state, row, Rows.dense(row, row, 1), taps=taps).captured)
+        return jax.tree.map(lambda x: jnp.zeros((state.batch, steps, *x.shape[2:]), x.dtype), one)
+
+    check_made_for(model, state)  # before the head meets its hidden vectors
     state = state.flag((limits > 0) & (state.lengths == 0), Error.EMPTY)
     tokens, lengths = jnp.zeros((state.batch, steps), jnp.int32), jnp.zeros(state.batch, jnp.int32)
-    out = Generation(tokens, tokens.astype(jnp.float32), lengths, lengths > 0, state)
+    out = Generation(
+        tokens, tokens.astype(jnp.float32), lengths, lengths > 0, state, room_for_captures() if taps else {}
+    )
     run = min(model.kernels.steps_per_check, steps)  # finished rows sit out the rest of a run
     body = extend if run == 1 else lambda out: lax.fori_loop(0, run, lambda _, out: extend(out), out)
-    return lax.while_loop(lambda out: _any(running(out)), body, out) if steps else out
+    return lax.while_loop(lambda out: any_lane(running(out)), body, out) if steps else out
 
 
-def _stop_ids(stop: Any, vocab_size: int) -> Any:
+def stop_ids(model: Model, stop: Any) -> Any:
     """Padded with -1, so that their number seldom causes a compilation."""
+    stop, vocab_size = model.eos_ids if stop is None else stop, model.vocab_size
     if (ids := peek(list(stop) if isinstance(stop, set | frozenset) else stop)) is None:
         return jnp.asarray(stop).ravel()
     if ids.size and (ids.dtype.kind not in "iu" or ids.ndim > 1 or ids.min() < 0 or ids.max() >= vocab_size):
@@ -87,6 +90,9 @@ def generate(
     stop: Sequence[int] | None = None,
     limits: ArrayLike | None = None,
     donate: bool = False,
+    *,
+    capture: Capture = None,
+    edit: Edit = None,
 ) -> Generation:
     """Feed `tokens` as `step` would, if there are any, then sample until every row has stopped or spent its budget.
 
@@ -96,13 +102,14 @@ def generate(
         stop: token ids that end a row. The default is the checkpoint's EOS ids, and `()` means none.
         limits: `[B]`, each row's own budget. 0 leaves a row idle.
         donate: update the state in place. The old one must not be used again.
+        capture, edit: as in `step`. Edits reach the prompt too, but `out.captured` has only the new tokens' values.
     """
     check_state(model, state)
     steps = whole_number("max_new_tokens", max_new_tokens)
     budgets = per_row("limits", steps if limits is None else limits, state.batch).clip(0, steps)
     prompt = None if tokens is None else read_prompt(tokens, lengths, model.vocab_size, state.batch)
     sampler = make_sampler(sampling, key, state, prompt, budgets, model.norm)
-    stop_ids = _stop_ids(model.eos_ids if stop is None else stop, model.vocab_size)
+    stops, taps = stop_ids(model, stop), Taps.of(capture, edit)
 
     fed = 0 if prompt is None else prompt.lengths
     check_room(state, fed, budgets)
@@ -116,5 +123,8 @@ def generate(
         raise ValueError(f"The prompt of row {empty.argmax()} is empty. Give it at least one token.")
 
     if prompt is not None:
-        _, state = feed(model, state, prompt, isinstance(tokens, list | tuple), False, donate)
-    return _decode(state, model, sampler, stop_ids, budgets, steps=steps, donate=donate or prompt is not None)
+        # With taps, the loop may yet refuse a name or an edit's shape, and a refused call must lose nothing.
+        _, state = feed(
+            model, state, prompt, isinstance(tokens, list | tuple), False, donate and not taps, Taps.of(None, edit)
+        )
+    return _decode(state, model, sampler, stops, budgets, taps, steps=steps, donate=donate or prompt is not None)

@@ -65,6 +65,16 @@ def read_prompt(tokens: Tokens, lengths: Any, vocab_size: int, batch: int | None
     return Prompt(ids.astype(np.int64).clip(-1, vocab_size).astype(np.int32), lengths)
 
 
+def read_embeddings(embeddings: ArrayLike | None, prompt: Prompt, size: int) -> jax.Array | None:
+    """Packed, as `[rows * width, size]`."""
+    if embeddings is None:
+        return None
+    vectors = jnp.array(embeddings)
+    if vectors.shape != (expected := (*prompt.tokens.shape, size)):
+        raise ValueError(f"embeddings has the shape {list(vectors.shape)}, but these tokens need {list(expected)}.")
+    return vectors.reshape(-1, size)
+
+
 def check_room(state: State, prompt: Any, new_tokens: Any = 0) -> None:
     """Raise if it is known on the host that a row would pass `max_len`."""
     seen, prompt, new_tokens = peek(state.lengths), peek(prompt), peek(new_tokens)

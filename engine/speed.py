@@ -1,7 +1,7 @@
 """Timing a model, for `scanfold bench` and the benchmarks."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -30,10 +30,6 @@ class Case(NamedTuple):
 
 
 CASES = {"decode": Case(1, 16, 1, 64), "prefill 512": Case(1, 0, 512, 1)}
-
-
-def nbytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _start(model: Model, case: Case, max_len: int) -> tuple[State, np.ndarray]:

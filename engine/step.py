@@ -2,34 +2,58 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from scanfold.cache import Batch, Error, Rows, Size, State
-from scanfold.cache.batch import Intercept, where
+from scanfold.cache.batch import where
 from scanfold.cache.checks import peek
+from scanfold.cache.pages import claim
 from scanfold.cache.ring import keep_latest
-from scanfold.cache.slots import is_paged
+from scanfold.cache.rows import layout
+from scanfold.cache.taps import Capture, Edit, Taps
 from scanfold.engine.host import jit_with_state, whole_number
-from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_prompt
+from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_embeddings, read_prompt
 from scanfold.layers import Model
 
 
-def init_state(model: Model, batch: int = 1, max_len: int = 1024, *, page_size: int = 16, drafts: int = 0) -> State:
-    """An empty state for `batch` rows of up to `max_len` tokens. `drafts` is the room for unsettled tokens."""
+def pool_pages(cache_tokens: int | None, page_size: int) -> int | None:
+    return None if cache_tokens is None else -(-whole_number("cache_tokens", cache_tokens, 1) // page_size)
+
+
+def init_state(
+    model: Model,
+    batch: int = 1,
+    max_len: int = 1024,
+    *,
+    page_size: int = 16,
+    drafts: int = 0,
+    cache_tokens: int | None = None,
+) -> State:
+    """An empty state for `batch` rows of up to `max_len` tokens.
+
+    Args:
+        drafts: the room for unsettled tokens.
+        cache_tokens: a fixed size for the pool of pages, which forks keep. A row that finds it empty gets an error.
+            By default the pool holds `max_len` tokens for every row, and cannot run out.
+    """
     batch, max_len = whole_number("batch", batch, 1), whole_number("max_len", max_len, 1)
     page_size, drafts = whole_number("page_size", page_size, 1), whole_number("drafts", drafts)
-    return _empty(model, Size(batch, max_len, batch * -(-max_len // page_size), page_size, drafts, model.dtype))
+    fixed = pool_pages(cache_tokens, page_size)
+    size = Size(batch, max_len, fixed or batch * -(-max_len // page_size), page_size, drafts, model.dtype)
+    return _empty(model, size, fixed)
 
 
 # Under jit every leaf gets a buffer of its own, which donation needs.
-@functools.partial(jax.jit, static_argnums=1)
-def _empty(model: Model, size: Size) -> State:
-    zeros = jnp.zeros(size.slots, jnp.int32)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _empty(model: Model, size: Size, fixed_pages: int | None) -> State:
+    zeros, places = jnp.zeros(size.slots, jnp.int32), size.slots * -(-size.max_len // size.page_size)
+    table = jnp.arange(places, dtype=jnp.int32) if size.pages >= places else jnp.full(places, -1, jnp.int32)
     return State(
         tokens=jnp.zeros((size.slots, size.max_len), jnp.int32),
         lengths=zeros,
@@ -37,31 +61,24 @@ def _empty(model: Model, size: Size) -> State:
         settled=zeros,
         edited=zeros.astype(bool),
         hidden=jnp.zeros((size.slots, size.drafts + 1, model.embed_size), jnp.float32),
-        table=jnp.arange(size.pages, dtype=jnp.int32).reshape(size.slots, -1),
+        table=table.reshape(size.slots, -1),
         layers=tuple(block.mixer.init_state(size) for block in model.blocks),
         vocab_size=model.vocab_size,
         kernels=model.kernels,
         positions=model.positions.outputs if model.positions else None,
+        page_size=size.page_size,
+        fixed_pages=fixed_pages,
     )
 
 
 def check_made_for(model: Model, state: State) -> None:
     """This runs while tracing, so it costs a compiled step nothing."""
-
-    def layout(state: State) -> Any:
-        sizes = jax.tree.map(
-            lambda x: (x.pool.shape[2:], x.pool.dtype) if is_paged(x) else (x.shape[1:], x.dtype),
-            state.layers,
-            is_leaf=is_paged,
-        )
-        return sizes, state.hidden.shape[1:], state.vocab_size
-
     size = Size(1, state.max_len, 1, state.max_len, state.drafts, model.dtype)
-    if layout(state) != layout(_empty.eval_shape(model, size)):
+    if layout(state) != layout(_empty.eval_shape(model, size, None)):
         raise ValueError("This state was made for another model or dtype. Make one with init_state(model, ...).")
 
 
-def _admit(state: State, tokens: Array, rows: Rows) -> tuple[State, Rows]:
+def _admit(state: State, tokens: Array, rows: Rows, allocate: bool) -> tuple[State, Rows]:
     """Flag the rows that cannot take their tokens, and give those rows none."""
     row, index = rows.owners(len(tokens))
     bad = (index >= 0) & ((tokens < 0) | (tokens >= state.vocab_size))
@@ -72,8 +89,19 @@ def _admit(state: State, tokens: Array, rows: Rows) -> tuple[State, Rows]:
         | jnp.where(bad_token, int(Error.BAD_TOKEN), 0)
         | jnp.where((rows.count < 0) | (rows.count > rows.width), int(Error.BAD_LENGTH), 0)
     )
+    if allocate and state.is_scarce:
+        table, refused = claim(
+            state, rows.put(jnp.zeros_like(state.lengths), rows.end, (errors == 0) & (rows.count > 0))
+        )
+        state, errors = state.replace(table=table), errors | jnp.where(refused[rows.slot], int(Error.OUT_OF_PAGES), 0)
     state = state.replace(errors=rows.put(state.errors, errors, rows.count != 0))
     return state, rows.replace(count=jnp.where(errors == 0, rows.count, 0))
+
+
+class Advanced(NamedTuple):
+    hidden: Array  # [tokens, embed] the final hidden vectors
+    state: State
+    captured: dict[str, Array]
 
 
 def advance(
@@ -83,33 +111,40 @@ def advance(
     rows: Rows,
     drafts: Array | int = 0,
     embeddings: Array | None = None,
-    intercept: Intercept | None = None,
-) -> tuple[Array, State]:
-    """The final hidden vectors of packed `tokens [N]`, and the state after them.
+    taps: Taps | None = None,
+    *,
+    keep_pages: bool = False,
+    allocate: bool = True,
+    remat: bool = False,
+) -> Advanced:
+    """Run packed `tokens [N]` through the model.
 
     `rows.slot` names rows of the state, and `rows.start` is their lengths. The last `drafts [rows]` tokens of a row,
     up to `state.drafts`, stay unsettled until its next step, and until then `roll_back` can forget them.
+    With `keep_pages` the pages already hold these tokens. Without `allocate` the caller has filled in the table.
     """
     check_made_for(model, state)
-    state, rows = _admit(state, tokens, rows)
+    state, rows = _admit(state, tokens, rows, allocate and not keep_pages)
     commit = rows.count - jnp.clip(drafts, 0, jnp.minimum(rows.count, state.drafts))
     accepted = jnp.where(rows.count > 0, rows.start - state.settled[rows.slot], 0)
-    batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, intercept=intercept)
+    batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, taps=taps, keep_pages=keep_pages)
     if state.drafts:
         batch = dataclasses.replace(batch, accepted=accepted, commit=commit)
     row, position = batch.owners
 
     real = position >= 0
     x = model.embed(jnp.where(real, tokens, 0)) if embeddings is None else where(real, embeddings, 0)
-    hidden, layers = model(x.astype(jnp.float32), state.layers, batch)
-    return hidden, state.replace(
+    hidden, layers = model(x.astype(jnp.float32), state.layers, batch, remat)
+    edited = rows.count > 0 if embeddings is not None else batch.shared.get("edited")
+    state = state.replace(
         tokens=state.tokens.at[rows.slot[row], jnp.where(real, position, state.max_len)].set(tokens, mode="drop"),
         lengths=rows.put(state.lengths, rows.end),
         settled=rows.put(state.settled, rows.start + commit),
-        edited=state.edited if embeddings is None else rows.put(state.edited, rows.count > 0),
+        edited=state.edited if edited is None else rows.put(state.edited, edited, edited),
         hidden=keep_latest(state.hidden, hidden, rows),
         layers=layers,
     )
+    return Advanced(hidden, state, taps.captured(batch) if taps else {})
 
 
 def logits_of(model: Model, state: State, hidden: Array) -> Array:
@@ -119,18 +154,17 @@ def logits_of(model: Model, state: State, hidden: Array) -> Array:
 
 @jit_with_state("all_logits")
 def _step(
-    state: State, model: Model, prompt: Prompt, embeddings: Array | None, all_logits: bool
-) -> tuple[Array, State]:
+    state: State, model: Model, prompt: Prompt, embeddings: Array | None, taps: Taps | None, all_logits: bool
+) -> tuple[Array, State, dict[str, Array]]:
     batch, width = prompt.tokens.shape
-    packed = None if embeddings is None else embeddings.reshape(batch * width, -1)
     rows = Rows.dense(prompt.lengths, state.lengths, width)
-    hidden, state = advance(model, state, prompt.tokens.ravel(), rows, embeddings=packed)
+    hidden, state, captured = advance(model, state, prompt.tokens.ravel(), rows, embeddings=embeddings, taps=taps)
     if all_logits:
         hidden = where(jnp.arange(width) < prompt.lengths[:, None], hidden.reshape(batch, width, -1), 0)
-    return logits_of(model, state, hidden if all_logits else state.last_hidden), state
+    return logits_of(model, state, hidden if all_logits else state.last_hidden), state, captured
 
 
-def check_state(model: Model, state: State) -> None:
+def check_state(model: Model, state: Any) -> None:
     if not isinstance(model, Model) or not isinstance(state, State):
         raise TypeError(
             f"Expected a model and then a state, not a {type(model).__name__} and a {type(state).__name__}."
@@ -138,12 +172,18 @@ def check_state(model: Model, state: State) -> None:
 
 
 def feed(
-    model: Model, state: State, prompt: Prompt, to_ladder: bool, all_logits: bool, donate: bool
+    model: Model,
+    state: State,
+    prompt: Prompt,
+    to_ladder: bool,
+    all_logits: bool,
+    donate: bool,
+    taps: Taps | None = None,
 ) -> tuple[Array, State]:
     """Step through a checked prompt, a piece at a time."""
     results = []
     for piece in pieces(prompt, to_ladder):
-        logits, state = _step(state, model, piece, None, all_logits=all_logits, donate=donate)
+        logits, state, _ = _step(state, model, piece, None, taps, all_logits=all_logits, donate=donate)
         results.append(logits)
         donate = True  # the states in between are ours
     return (jnp.concatenate(results, axis=1)[:, : prompt.tokens.shape[1]] if all_logits else logits), state
@@ -157,7 +197,10 @@ def step(
     all_logits: bool = False,
     embeddings: ArrayLike | None = None,
     donate: bool = False,
-) -> tuple[Array, State]:
+    *,
+    capture: Capture = None,
+    edit: Edit = None,
+) -> tuple[Any, ...]:
     """Append tokens to each row, and return float32 logits and the new state.
 
     Args:
@@ -167,18 +210,24 @@ def step(
         all_logits: return `[B, T, V]`, with zeros for padding, in place of `[B, V]` at each row's last token.
         embeddings: `[B, T, d]` to use in place of the lookup; `tokens` may then be None. The row is marked as edited.
         donate: update the state in place. The old one must not be used again.
+        capture: names of values inside the model, such as `"blocks.*.residual"`. A dict of them, each `[B, T, ...]`,
+            is then returned as a third result.
+        edit: for each name a new value, or a function of the value and its `positions [B, T]`, which are -1 for
+            padding. A function compiles once, so give it arrays by `jax.tree_util.Partial`. Changed rows are marked.
     """
     check_state(model, state)
-    vectors: Any = None if embeddings is None else jnp.array(embeddings)
-    ids = jnp.zeros(vectors.shape[:2], jnp.int32) if tokens is None and vectors is not None else tokens
+    ids = jnp.zeros(np.shape(embeddings)[:2], jnp.int32) if tokens is None and embeddings is not None else tokens
     prompt = read_prompt(ids, lengths, model.vocab_size, state.batch)  # type: ignore[arg-type]
+    vectors, taps = read_embeddings(embeddings, prompt, model.embed_size), Taps.of(capture, edit)
     check_room(state, prompt.lengths)
     if not prompt.tokens.shape[1]:
         seen = peek(state.lengths)
         if seen is not None and not seen.any():
             raise ValueError("The prompt is empty and the state has seen nothing. Give at least one token.")
-    if vectors is None:
+        if vectors is not None or taps:
+            raise ValueError("There are no tokens to embed, capture or edit. Give at least one.")
+    if vectors is None and taps is None and capture is None:
         return feed(model, state, prompt, isinstance(tokens, list | tuple), all_logits, donate)
-    if vectors.shape != (expected := (*prompt.tokens.shape, model.embed_size)):
-        raise ValueError(f"embeddings has the shape {list(vectors.shape)}, but these tokens need {list(expected)}.")
-    return _step(state, model, prompt, vectors, all_logits=all_logits, donate=donate)
+    return _step(state, model, prompt, vectors, taps, all_logits=all_logits, donate=donate)[
+        : 2 if capture is None else 3
+    ]

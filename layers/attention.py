@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scanfold.cache.batch import Batch, Size, static
+from scanfold.cache.batch import Batch, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
 from scanfold.cache.ring import Ring, resize
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 from scanfold.layers.norm import Norm
+from scanfold.layers.patterns import tap_pattern
 from scanfold.layers.rope import Rope
 
 
@@ -82,7 +83,8 @@ class Attention(Layer):
             pool, table = new_state.pool, rows.slot[:, None]
         else:
             # The chunk has overwritten keys that its first queries need, so they read a wider copy of the old ring.
-            capacity, table = -(-(state.capacity + rows.width) // 16) * 16, jnp.arange(len(rows.slot))[:, None]
+            capacity, table = round_up(state.capacity + rows.width, 16), jnp.arange(len(rows.slot))[:, None]
             wide = resize(state.pool[rows.slot], rows.start, capacity)
             pool = self.kernels.write(wide, locate(table, *batch.owners, capacity), kv)
-        return self.kernels.attend(q, pool, pool, table, rows, self.sinks, reading=reading), new_state
+        y = self.kernels.attend(q, pool, pool, table, rows, self.sinks, reading=reading)
+        return tap_pattern(y, q, pool, table, batch, reading, self.sinks), new_state

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
 from jax import Array
 
 from scanfold.cache.batch import Batch
@@ -41,3 +43,17 @@ class Block(Layer):
         y = self.mlp(normed(self.mlp_norm, x), batch.within("mlp"))
         x = add(x, batch.tap("mlp", normed(self.post_mlp_norm, y)))
         return batch.tap("residual", x), state
+
+    def rematerialised(self, x: Array, state: Any, batch: Batch) -> tuple[Array, Any]:
+        """The same under `jax.checkpoint`. What the block adds to `batch.shared` has to leave it as a result."""
+        added: list[Hashable] = []
+
+        def run(x: Array, state: Any) -> tuple[Any, list[Any]]:
+            shared = dict(batch.shared)
+            result = self(x, state, dataclasses.replace(batch, shared=shared))
+            added[:] = [key for key, value in shared.items() if value is not batch.shared.get(key, ...)]
+            return result, [shared[key] for key in added]
+
+        result, values = jax.checkpoint(run)(x, state)
+        batch.shared.update(zip(added, values, strict=True))
+        return result

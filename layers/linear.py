@@ -29,6 +29,7 @@ class Linear(Layer):
     bias: Array | None = None  # [out], or [groups, out]
     parts: tuple[tuple[str, int], ...] = static(default=())  # the name and width of each fused projection
     rest: Linear | None = None  # further parts, where some are quantised and some are not
+    lora: tuple[Linear, Linear] | None = None  # down and up: their product is added to all the parts
 
     @classmethod
     def of(cls, weight: Any, bias: Any = None) -> Linear:
@@ -94,21 +95,34 @@ class Linear(Layer):
         `[tokens, in]` or `[tokens, k, in]` to `[tokens, k, out]`.
         """
         (y,) = self._project(x, groups, self.weight.shape[:1])
-        return jnp.concatenate([y, self.rest(x, groups)], axis=-1) if self.rest else y
+        return self._adapt([jnp.concatenate([y, self.rest(x, groups)], axis=-1) if self.rest else y], x, groups)[0]
 
     def split(self, x: Array, groups: Array | None = None) -> dict[str, Array]:
         """The result of each fused part, by name."""
         names, widths = zip(*self.parts, strict=True)
         results = dict(zip(names, self._project(x, groups, widths), strict=True))
-        return results | self.rest.split(x, groups) if self.rest else results
+        results |= self.rest.split(x, groups) if self.rest else {}
+        return dict(zip(results, self._adapt(list(results.values()), x, groups), strict=True))
 
     def per_head(self, x: Array) -> Array:
         """`[tokens, heads, in]` through a stack with one matrix for each head, and no bias."""
-        return self.kernels.batched_matmul(x, self.weight)
+        y = self.kernels.batched_matmul(x, self.weight)
+        return self.kernels.activate(y, self.lora[1].per_head(self.lora[0].per_head(x))) if self.lora else y
 
     def lookup(self, ids: Array) -> Array:
         """The weight's rows, as an embedding table."""
-        return self.kernels.lookup(ids, self.weight)
+        y = self.kernels.lookup(ids, self.weight)
+        if not self.lora:
+            return y
+        down, up = self.lora
+        return self.kernels.activate(y, Linear.of(down.weight.dense().T).replace(kernels=self.kernels)(up.lookup(ids)))
+
+    def _adapt(self, parts: list[Array], x: Array, groups: Array | None) -> list[Array]:
+        if not self.lora:
+            return parts
+        down, up = self.lora
+        changes = up._project(down(x, groups), groups, tuple(y.shape[-1] for y in parts))
+        return [self.kernels.activate(y, change) for y, change in zip(parts, changes, strict=True)]
 
     def _project(self, x: Array, groups: Array | None, widths: tuple[int, ...]) -> tuple[Array, ...]:
         flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)

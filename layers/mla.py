@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scanfold.cache.batch import Batch, Rows, Size, static
+from scanfold.cache.batch import Batch, Rows, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 from scanfold.layers.norm import Norm
+from scanfold.layers.patterns import tap_pattern
 from scanfold.layers.rope import Rope
 
 
@@ -50,12 +51,9 @@ class LatentProjection(Layer):
         return Latents(self.absorb.per_head(q_plain), q_rotary, self.kv_norm(latent)[:, None], k_rotary, q_latent)
 
 
-def absorbed_attention(
-    q_absorbed: Array, q_rotary: Array, pool: Array, table: Array, rows: Rows, expand: Linear, scale: float
-) -> Array:
-    """`[tokens, heads, value]`. Each entry of `pool` is `[latent | rotary key]`, and the latent is also the value."""
-    q, reading = jnp.concatenate([q_absorbed, q_rotary], axis=-1), Reading(1, q_absorbed.shape[-1], scale)
-    return expand.per_head(expand.kernels.attend(q, pool, pool, table, rows, None, reading=reading))
+def absorbed(q_absorbed: Array, q_rotary: Array, scale: float) -> tuple[Array, Reading]:
+    """The queries for a pool whose entries are `[latent | rotary key]`, where the latent is also the value."""
+    return jnp.concatenate([q_absorbed, q_rotary], axis=-1), Reading(1, q_absorbed.shape[-1], scale)
 
 
 class Indexer(Layer):
@@ -117,24 +115,24 @@ class MLA(Layer):
     def init_state(self, size: Size) -> tuple[Paged, ...]:
         """The latents, and then the indexer's keys if it has one."""
         width = self.project.rank + self.project.rotary
-        latents = Paged.init(size, width + -width % self.kernels.pool_multiple)
+        latents = Paged.init(size, round_up(width, self.kernels.pool_multiple))
         return (latents, Paged.init(size, self.indexer.project.width("k"))) if self.indexer else (latents,)
 
     def __call__(self, x: Array, state: tuple[Paged, ...], batch: Batch) -> tuple[Array, tuple[Paged, ...]]:
         rotation = self.rope.shared_table(batch, self.kernels) if self.rope else None
         new = self.project(x, rotation)
         pool = self.kernels.write(state[0].pool, state[0].entries(batch), (new.latent, new.k_rotary))
-        state, table, rows = (Paged(pool), *state[1:]), batch.table, batch.rows
+        state, table, rows, selection = (Paged(pool), *state[1:]), batch.table, batch.rows, None
         if self.indexer:
             batch.shared["selection"], keys = self.indexer(x, new.q_latent, rotation, state[1], batch)
             state = state[0], keys
         if self.indexer or self.reuses_selection:
             # Each token becomes a row of its own, whose pages are its selected entries.
             selection = batch.tap("selection", batch.shared["selection"])
-            table, count = (
-                locate(table, batch.owners[0][:, None], selection, pool.shape[1]),
-                (selection >= 0).sum(axis=1),
-            )
+            table = locate(table, batch.owners[0][:, None], selection, pool.shape[1])
+            count = (selection >= 0).sum(axis=1)
             pool, rows = pool.reshape(-1, 1, pool.shape[-1]), Rows.dense(count > 0, count - 1, 1)
-        y = absorbed_attention(new.q_absorbed, new.q_rotary, pool, table, rows, self.expand, self.scale)
-        return self.out(y.reshape(len(x), -1)), state
+        q, reading = absorbed(new.q_absorbed, new.q_rotary, self.scale)
+        y = self.kernels.attend(q, pool, pool, table, rows, None, reading=reading)
+        y = tap_pattern(y, q, state[0].pool, batch.table, batch, reading, selection=selection)
+        return self.out(self.expand.per_head(y).reshape(len(x), -1)), state

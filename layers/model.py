@@ -12,6 +12,7 @@ from jax import Array
 
 from scanfold.cache.batch import Batch, static, where
 from scanfold.cache.checks import check_values
+from scanfold.cache.names import in_units, named, nbytes, table
 from scanfold.layers.block import Block
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -46,6 +47,22 @@ class Model(Layer):
     def embed_size(self) -> int:
         return self.embedding.inputs
 
+    def __repr__(self) -> str:
+        def is_part(node: Any) -> bool:
+            return isinstance(node, Layer) and not isinstance(node, Model | Block)
+
+        def describe(part: Any) -> str:
+            linears = named(part, lambda x: isinstance(x, Linear)).items()
+            shapes = [
+                f"{name} {[*x.weight.groups, x.outputs, x.inputs]}" for name, x in linears if isinstance(x, Linear)
+            ]
+            return f"{type(part).__name__} {', '.join(shapes).strip()}"
+
+        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):  # a tree of labels or masks
+            return f"Model({named(self)})"
+        parts = {name: (describe(part), nbytes(part)) for name, part in named(self, is_part).items()}
+        return table(f"Model: {self.dtype}, {self.kernels} kernels, {in_units(nbytes(self))}", parts)
+
     def embed(self, tokens: Array) -> Array:
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
         size = self.vocab_size
@@ -56,13 +73,18 @@ class Model(Layer):
         )
         return x * np.array(self.embed_scale, jnp.dtype(self.dtype)).item() if self.embed_scale else x
 
-    def __call__(self, x: Array, states: tuple[Any, ...], batch: Batch) -> tuple[Array, tuple[Any, ...]]:
-        """The final hidden vectors of packed embeddings `x [tokens, embed]`, and each block's new state."""
+    def __call__(
+        self, x: Array, states: tuple[Any, ...], batch: Batch, remat: bool = False
+    ) -> tuple[Array, tuple[Any, ...]]:
+        """The final hidden vectors of packed embeddings `x [tokens, embed]`, and each block's new state.
+
+        With `remat`, a gradient keeps only each block's input, and computes the rest again.
+        """
         if self.positions:
             x = self.kernels.activate(x, self.positions.lookup(jnp.maximum(batch.positions, 0)))
         x, new_states = batch.tap("embedding", x), []
         for index, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
-            x, state = block(x, state, batch.within(f"blocks.{index}"))
+            x, state = (block.rematerialised if remat else block)(x, state, batch.within(f"blocks.{index}"))
             new_states.append(state)
         return batch.tap("hidden", self.norm(x)), tuple(new_states)
 

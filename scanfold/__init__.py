@@ -5,12 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from scanfold.cache import State as State
+    from scanfold.cache.surgery import edit_state as edit_state
+    from scanfold.cache.surgery import read_state as read_state
+    from scanfold.engine.branch import fork as fork
+    from scanfold.engine.branch import put as put
+    from scanfold.engine.branch import resize as resize
+    from scanfold.engine.branch import take as take
     from scanfold.engine.generate import Generation as Generation
     from scanfold.engine.generate import generate as generate
+    from scanfold.engine.lora import apply_lora as apply_lora
+    from scanfold.engine.lora import init_lora as init_lora
+    from scanfold.engine.lora import merge_lora as merge_lora
     from scanfold.engine.models.load import load as load
+    from scanfold.engine.models.peft import load_lora as load_lora
+    from scanfold.engine.models.peft import save_lora as save_lora
     from scanfold.engine.models.prepare import prepare as prepare
+    from scanfold.engine.models.save import save as save
+    from scanfold.engine.replay import Replay as Replay
+    from scanfold.engine.replay import record as record
+    from scanfold.engine.replay import replay as replay
+    from scanfold.engine.rewind import rewind as rewind
     from scanfold.engine.sampling import Sampling as Sampling
     from scanfold.engine.sampling import sample as sample
+    from scanfold.engine.score import score as score
+    from scanfold.engine.state_file import load_state as load_state
+    from scanfold.engine.state_file import save_state as save_state
     from scanfold.engine.step import init_state as init_state
     from scanfold.engine.step import step as step
     from scanfold.engine.text.tokenizer import Tokenizer as Tokenizer
@@ -19,10 +38,19 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that `scanfold --help` does not wait for JAX.
 _MODULES = {
     "cache": ("State",),
+    "cache.surgery": ("edit_state", "read_state"),
+    "engine.branch": ("fork", "put", "resize", "take"),
     "engine.generate": ("Generation", "generate"),
+    "engine.lora": ("apply_lora", "init_lora", "merge_lora"),
     "engine.models.load": ("load",),
+    "engine.models.peft": ("load_lora", "save_lora"),
     "engine.models.prepare": ("prepare",),
+    "engine.models.save": ("save",),
+    "engine.replay": ("Replay", "record", "replay"),
+    "engine.rewind": ("rewind",),
     "engine.sampling": ("Sampling", "sample"),
+    "engine.score": ("score",),
+    "engine.state_file": ("load_state", "save_state"),
     "engine.step": ("init_state", "step"),
     "engine.text.tokenizer": ("Tokenizer", "load_tokenizer"),
 }

@@ -5,8 +5,10 @@ import json
 import jax
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import scanfold as sf
+from scanfold import cli
 from scanfold.engine.models.outline import tensor_shapes
 from tests import tiny
 from tests.tiny import text
@@ -41,6 +43,12 @@ def chat_folder(tmp_path_factory):
     )  # fmt: skip
     weights = {name: tiny.tensor("llama", name, shape, 0) for name, shape in tensor_shapes(config).items()}
     return text.write(tiny.save(tmp_path_factory.mktemp("my modèle"), config, weights))
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setattr(cli, "use_compilation_cache", lambda: None)  # it would change this whole process
+    return lambda *words, stdin=None: CliRunner().invoke(cli.main, list(map(str, words)), stdin, catch_exceptions=False)
 
 
 @pytest.fixture

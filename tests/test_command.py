@@ -4,19 +4,11 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 
 import scanfold as sf
-from scanfold import cli
 from scanfold.cli.talk import Talk
 from tests.support import GREEDY
 from tests.tiny.text import END
-
-
-@pytest.fixture
-def run(monkeypatch):
-    monkeypatch.setattr(cli, "use_compilation_cache", lambda: None)  # it would change this whole process
-    return lambda *words, stdin=None: CliRunner().invoke(cli.main, list(map(str, words)), stdin, catch_exceptions=False)
 
 
 def process(*words, **variables):

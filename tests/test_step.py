@@ -212,25 +212,11 @@ def test_drafts_that_are_rolled_back_never_happened(hybrid, kept):
     expected = np.array(sf.step(hybrid, empty, tokens, all_logits=True)[0])
     _, state = sf.step(hybrid, empty, tokens, [30], all_logits=True)
     guess = np.concatenate([tokens[0, 30 : 31 + kept], ids(10, 4 - kept)])
-    _, state = jitted_advance(hybrid, state, guess, Rows.dense(np.array([5]), state.lengths, 5), 4)
+    state = jitted_advance(hybrid, state, guess, Rows.dense(np.array([5]), state.lengths, 5), 4).state
     assert roll_back(state, np.array([30])).errors.tolist() == [Error.BAD_LENGTH]
     state = roll_back(state, np.array([31 + kept]))
     assert_same_bits(sf.step(hybrid, state, [[]])[0], expected[:, 30 + kept])
     assert_same_bits(sf.step(hybrid, state, tokens[:, 31 + kept : 32 + kept])[0], expected[:, 31 + kept])
-
-
-def test_taps_capture_and_edit(hybrid, state):
-    def run(edit):
-        seen = {}
-        intercept = lambda name, x: seen.setdefault(name, x + edit * (name == "blocks.2.mlp"))  # noqa: E731
-        return advance(hybrid, state, ids(11, 2), Rows.dense(np.ones(2), state.lengths, 1), intercept=intercept)[
-            0
-        ], seen
-
-    (plain, seen), (edited, _) = jax.jit(run)(0), jax.jit(run)(1)
-    assert {"embedding", "blocks.0.mixer.beta", "blocks.3.residual", "hidden"} < seen.keys()
-    assert_same_bits(plain, sf.step(hybrid, state, ids(11, 2, 1))[1].last_hidden)
-    assert abs(plain - edited).max() > 0.01
 
 
 @pytest.mark.parametrize("kernels", ["reference", AcceleratorKernels()], ids=["cpu", "accelerator"])

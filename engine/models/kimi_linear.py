@@ -1,7 +1,5 @@
 """Kimi Linear: a delta rule with a decay for each channel, and latent attention with no rotation."""
 
-import jax.numpy as jnp
-
 from scanfold.engine.models import deepseek, latent, parts
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.weights import Weights
@@ -21,7 +19,7 @@ def _delta(config: Config, weights: Weights) -> GatedDelta:
     )
     return GatedDelta(
         project,
-        jnp.concatenate([weights.taps(f"{part}_conv1d", heads * size, taps) for part in "qkv"], axis=1),
+        weights.joined_taps({f"{part}_conv1d": heads * size for part in "qkv"}, taps),
         weights.array("A_log", 1, 1, heads, 1).ravel(),
         weights.array("dt_bias", heads * size),
         parts.norm(config, weights / "o_norm", size),

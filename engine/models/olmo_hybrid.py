@@ -1,7 +1,5 @@
 """OLMo Hybrid: pre-norm delta layers, with a post-norm attention layer in every four."""
 
-import jax.numpy as jnp
-
 from scanfold.engine.models import parts
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.qwen3_5 import delta_sizes
@@ -21,7 +19,7 @@ def _delta(config: Config, weights: Weights) -> GatedDelta:
     cuts["v"], size = qkv.outputs - sum(cuts.values()), config.size("linear_conv_kernel_dim", default=4)
     return GatedDelta(
         Linear.fuse(qkv=qkv, z=z, b=b, a=a),
-        jnp.concatenate([weights.taps(f"{part}_conv1d", channels, size) for part, channels in cuts.items()], axis=1),
+        weights.joined_taps({f"{part}_conv1d": channels for part, channels in cuts.items()}, size),
         weights.array("A_log", heads),
         weights.array("dt_bias", heads),
         Norm(weights.array("o_norm.weight", value_size), 1e-5),

@@ -39,7 +39,8 @@ def prepare(
 ) -> Model:
     """The second half of `load`, for a model assembled from `scanfold.layers` or one that is already prepared.
 
-    Matrices take `dtype`; vectors such as norm scales and biases are always float32.
+    Matrices take `dtype`; adapters, and vectors such as norm scales, are always float32. It is differentiable, so a
+    loss can cast float32 master weights to the dtype that the sampler uses.
     """
     check_options(quantize, mesh)
     chosen = choose_kernels(kernels, exact)
@@ -47,12 +48,13 @@ def prepare(
     plain_cpu = chosen == Kernels() or getattr(chosen, "interpret", False)
     name = dtype_name(dtype if dtype is not None else "float32" if plain_cpu else model.dtype)
 
-    def place(leaf: Any) -> Any:
+    def place(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, Matrix):
-            return store(leaf, jnp.dtype(name), chosen.panel(leaf))
+            is_adapter = jax.tree_util.GetAttrKey("lora") in path
+            return store(leaf, jnp.dtype("float32" if is_adapter else name), chosen.panel(leaf))
         return jax.device_put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
 
-    model = jax.tree.map(place, model, is_leaf=lambda x: isinstance(x, Matrix))
+    model = jax.tree.map_with_path(place, model, is_leaf=lambda x: isinstance(x, Matrix))
     model = with_kernels(model, chosen).replace(dtype=name)
     if chosen.name == "pallas" and isinstance(kernels, str) and jax.default_backend() != "cpu" and not is_traced(model):
         from scanfold.engine.models.verify import verified  # it imports Pallas

@@ -114,6 +114,10 @@ class Weights:
         """A depthwise convolution's weight, as `[taps, channels]`."""
         return self.array(f"{name}.weight", channels, 1, taps)[:, 0].T
 
+    def joined_taps(self, channels: dict[str, int], taps: int) -> Any:
+        """Several convolutions as one, from the channels of each by name."""
+        return np.concatenate([self.taps(name, size, taps) for name, size in channels.items()], axis=1)
+
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.matrix(f"{name}.weight", outputs, inputs)
         return Linear(weight, self.array(f"{name}.bias", outputs) if bias else None)

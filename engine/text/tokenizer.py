@@ -58,6 +58,11 @@ class Tokenizer:
             raise ValueError("ids must be one row of token ids, none of them negative.")
         return self._core.decode(ids.tolist(), skip_special_tokens)
 
+    def pieces(self, ids: Sequence[int], context: Sequence[int] = ()) -> list[str]:
+        """The text that each id adds, special tokens included. A character belongs to the id that completes it."""
+        decoder = self._core.decode_stream([int(token) for token in context[-8:]], skip_special_tokens=False)
+        return [decoder.step(int(token)) or "" for token in ids]
+
     def stream(self, stop_strings: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
         """Decodes a reply as its ids arrive. `context` is the ids before it, which may decide its first space."""
         return TextStream(self._core, self.eos_ids, stop_strings, context)

@@ -192,6 +192,14 @@ class NativeKernels(Kernels):
         operands = [checked(pool, None, None, None, dtypes=FLOATS), ints(entries, tokens)]
         return self._call("write", operands + [checked(x, tokens, heads, None) for x in parts], [], updates=0)[0]
 
+    @twin_of(Kernels.copy_pages)
+    def copy_pages(self, pool: Array, targets: Array, sources: Array, other: Array | None) -> Array:
+        pools = (
+            checked(pool, None, None, None, dtypes=FLOATS),
+            checked(other, None, *pool.shape[1:], dtypes=(pool.dtype,)),
+        )
+        return self._call("copy_pages", (*pools, ints(targets, None), ints(sources, len(targets))), [], updates=0)[0]
+
     @twin_of(Kernels.attend)
     def attend(
         self, q: Array, keys: Array, values: Array, table: Array, rows: Rows, sinks: Array | None, *, reading: Reading

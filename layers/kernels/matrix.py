@@ -43,6 +43,9 @@ def from_panels(x: Array, panel: int, outputs: int, inputs: int) -> Array:
         return x[..., :inputs]
     x = x[..., None] if panel == TILE_PANEL else x
     *lead, panels, depth, _, steps = x.shape
+    if isinstance(x, np.ndarray) and steps * x.itemsize == 4:  # NumPy moves whole words many times faster
+        words = x.view(np.uint32).swapaxes(-2, -3).reshape(*lead, panels * panel, depth)
+        return np.ascontiguousarray(words).view(x.dtype)[..., :outputs, :inputs]
     return x.swapaxes(-2, -3).reshape(*lead, panels * panel, depth * steps)[..., :outputs, :inputs]
 
 

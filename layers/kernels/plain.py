@@ -31,6 +31,7 @@ class Kernels:
     combine = staticmethod(experts.combine)
     # These are long enough to be worth tracing once for all layers.
     write = staticmethod(jax.jit(paged.write))
+    copy_pages = staticmethod(jax.jit(paged.copy_pages))
     attend = staticmethod(jax.jit(attention.attend, static_argnames=("reading", "narrow")))
     select_keys = staticmethod(jax.jit(attention.select_keys, static_argnames=("count", "fixed")))
     grouped_matmul = staticmethod(jax.jit(experts.grouped_matmul, static_argnames=("widths", "narrow")))

@@ -11,7 +11,7 @@ from scanfold.cache.latent import TILES, LatentCache, to_int8
 from scanfold.cache.ragged import PageTable
 from scanfold.layers.kernels import Kernels, choose_kernels
 from scanfold.layers.linear import Linear
-from scanfold.layers.mla import LatentProjection, absorbed_attention
+from scanfold.layers.mla import LatentProjection, absorbed
 from scanfold.layers.norm import Norm
 from scanfold.layers.operators.int8 import Int8Weight
 
@@ -157,4 +157,5 @@ def mla_attend(
     _check_cache(cache, shapes)
     dense, rows = table.rows("q_indptr", q_indptr, shapes["N"], *cache.shape[:2])
     q_absorbed = q_absorbed if cache.q_scale is None else q_absorbed / cache.q_scale[:, None]
-    return absorbed_attention(q_absorbed, q_rotary, cache.flat(), dense, rows, values, float(scale))
+    (q, reading), pool = absorbed(q_absorbed, q_rotary, float(scale)), cache.flat()
+    return values.per_head(values.kernels.attend(q, pool, pool, dense, rows, None, reading=reading))

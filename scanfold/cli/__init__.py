@@ -40,10 +40,12 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-load_options = together(
-    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"),
+kernel_options = together(
     click.option("--kernels", default="auto", help="auto, reference, native or pallas."),
     click.option("--exact", is_flag=True, help="Ask an accelerator for the same bits however a token is computed."),
+)
+load_options = together(
+    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"), kernel_options
 )
 model_options = together(click.argument("model"), load_options)
 reply_options = together(
@@ -90,8 +92,9 @@ def main() -> None:
 @model_options
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option("--record", type=click.Path(dir_okay=False, writable=True), help="Write a log for `scanfold replay`.")
 @reply_options
-def generate(prompt: str | None, raw: bool, **options: Any) -> None:
+def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) -> None:
     """Stream a reply to PROMPT, or to standard input."""
     prompt = read_standard_input() if prompt is None else prompt
     if not prompt.strip():
@@ -99,7 +102,7 @@ def generate(prompt: str | None, raw: bool, **options: Any) -> None:
     use_compilation_cache()
     from scanfold.cli.talk import Talk
 
-    Talk(**options).answer(prompt, raw)
+    Talk(**options).answer(prompt, raw, record)
 
 
 @main.command()
@@ -114,13 +117,36 @@ def chat(**options: Any) -> None:
 
 
 @main.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.option("--model", help="Another model, or the same one in another place.  [default: the log's]")
+@click.option("--html", type=click.Path(dir_okay=False, writable=True), help="Write a page of the tokens' logprobs.")
+@click.option("--dtype", help="float32, bfloat16 or float16.  [default: the log's]")
+@kernel_options
+def replay(file: str, model: str | None, html: str | None, dtype: str | None, **options: Any) -> None:
+    """Run a log of `generate --record` again. Prints "identical", or what differs and then exits with 1."""
+    use_compilation_cache()
+    import scanfold as sf
+    from scanfold.engine.replay import Log
+
+    log = Log.read(file)
+    if not (name := model or log.name):
+        raise ValueError(f"{file} does not say where its model is. Give --model.")
+    result = sf.replay(file, sf.load(name, dtype or log.model["dtype"], **options))
+    click.echo(result)
+    if html:
+        Path(html).write_text(result.html(sf.load_tokenizer(name)), encoding="utf-8")
+    sys.exit(0 if result.identical else 1)
+
+
+@main.command()
 @model_options
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="The best of so many is reported.")
 def bench(model: str, rounds: int, **options: Any) -> None:
     """Measure decode and prefill speed."""
     use_compilation_cache()
     from scanfold import load
-    from scanfold.engine.speed import CASES, in_generate, nbytes
+    from scanfold.cache.names import nbytes
+    from scanfold.engine.speed import CASES, in_generate
 
     loaded = load(model, **options)
     click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.dtype}, {loaded.kernels} kernels")

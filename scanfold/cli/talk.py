@@ -1,6 +1,7 @@
 """Streaming replies to a terminal, for `generate` and `chat`."""
 
 import contextlib
+import itertools
 import signal
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 import scanfold as sf
+from scanfold.engine.replay import Log
 
 CHAT_LENGTH = 8192
 
@@ -56,19 +58,24 @@ class Talk:
         stop_strings: Sequence[str],
         **sampling: Any,
     ) -> None:
-        self.sampling = sf.Sampling(**sampling)
+        self.name, self.sampling = model, sf.Sampling(**sampling)
         self.model, self.tokenizer = sf.load(model, dtype=dtype, kernels=kernels, exact=exact), sf.load_tokenizer(model)
         self.max_new_tokens, self.max_len, self.stop_strings = max_new_tokens, max_len, stop_strings
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
-    def answer(self, prompt: str, raw: bool) -> None:
+    def answer(self, prompt: str, raw: bool, record: str | None) -> None:
         if raw and self.messages:
             raise ValueError("--system needs the chat template. Leave out either it or --raw.")
         ids = self.tokenizer.encode(prompt) if raw else self.tokenizer.chat([*self.messages, user(prompt)])
         needed = 1 << (len(ids) + self.max_new_tokens - 1).bit_length()  # few sizes, so the compiled ones are reused
         self._start(needed)
-        self._feed(ids)
-        self._reply(ids if raw else (), threading.Event())
+        if record is None:
+            self._feed(ids)
+            self._reply(self._tokens(), ids if raw else (), threading.Event())
+        else:
+            log = Log.start(self.model, ids, self.state.max_len, self.sampling, self.name)
+            self._reply(log.extend(self.model), ids if raw else (), threading.Event())
+            log.write(record)
 
     def converse(self) -> None:
         self.tokenizer.chat([*self.messages, user(".")])  # a missing template is reported before anyone types
@@ -81,7 +88,7 @@ class Talk:
                 except ValueError as error:
                     click.echo(f"Error: {error}", err=True)
                     continue
-                text, closed = self._reply((), interrupted)
+                text, closed = self._reply(self._tokens(), (), interrupted)
                 self.messages += [user(line), {"role": "assistant", "content": text}]
                 seen, closing = len(self.messages), [] if closed else self.tokenizer.end_of_turn()
 
@@ -91,24 +98,27 @@ class Talk:
     def _feed(self, ids: list[int]) -> None:
         _, self.state = sf.step(self.model, self.state, [ids], donate=True)
 
-    def _reply(self, context: Sequence[int], interrupted: threading.Event) -> tuple[str, bool]:
-        """Print a reply as it comes. Returns its text, and whether the model ended it."""
-        stream, text, closed = self.tokenizer.stream(self.stop_strings, context), "", False
-        room = self.state.room - int(self.state.lengths[0])
-        for _ in range(min(self.max_new_tokens, room)):
-            if stream.stopped or interrupted.is_set():
-                break
+    def _tokens(self) -> Iterator[int]:
+        for _ in range(self.state.room - int(self.state.lengths[0])):
             out = sf.generate(self.model, self.state, max_new_tokens=1, sampling=self.sampling, donate=True)
-            self.state, closed = out.state, out.stopped.item()
+            self.state = out.state
             if out.state.errors.item():
                 raise ValueError("The model's logits are not finite. Check its weights, or try --dtype float32.")
-            piece = stream.push(out.tokens.item())
-            click.echo(piece, nl=False, color=True)
+            yield out.tokens.item()
+
+    def _reply(self, tokens: Iterator[int], context: Sequence[int], interrupted: threading.Event) -> tuple[str, bool]:
+        """Print a reply as it comes. Returns its text, and whether the model ended it."""
+        stream, text, taken = self.tokenizer.stream(self.stop_strings, context), "", []
+        for token in itertools.islice(tokens, self.max_new_tokens):
+            taken.append(token)
+            click.echo(piece := stream.push(token), nl=False, color=True)
             text += piece
+            if stream.stopped or interrupted.is_set():
+                break
         click.echo(rest := stream.finish(), color=True)
-        if room < self.max_new_tokens and not stream.stopped and not interrupted.is_set():
+        if len(taken) < self.max_new_tokens and not stream.stopped and not interrupted.is_set():
             click.echo(f"The reply was cut at {self.state.room} tokens in all. Raise --max-len.", err=True)
-        return text + rest, closed
+        return text + rest, bool(taken) and taken[-1] in self.model.eos_ids
 
 
 def user(text: str) -> dict[str, str]:

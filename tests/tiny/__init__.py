@@ -23,6 +23,13 @@ NEAR_TWINS = (
     "qwen3_5",
     "qwen3_5_moe",
 )
+DIFFERENTIATED = ("llama", "qwen3_5_text", "qwen3_moe")
+# Between them: rows that are dealt out, reordered and transposed, both embeddings, and each way to scale.
+ADAPTED = {
+    "qwen3_next": dict(target_modules=["in_proj_qkvz", "in_proj_ba", "q_proj", "v_proj", "lm_head"], use_rslora=True),
+    "glm_moe_dsa": dict(target_modules=["kv_b_proj", "kv_a_proj_with_mqa", "q_b_proj"], alpha_pattern={"q_b_proj": 9}),
+    "gpt2": dict(target_modules=["c_attn", "c_fc", "wte"], rank_pattern={"c_fc": 2}, fan_in_fan_out=True),
+}
 OFFSET_NORMS = ("gemma3", "qwen3_5", "qwen3_next")
 
 
@@ -42,9 +49,14 @@ def prompts():
     return np.random.RandomState(0).randint(4, VOCAB, (2, LENGTH)).astype(np.int32)
 
 
+def seeded(name, shape, seed=0):
+    """NumPy promises never to change `RandomState`."""
+    return np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape).astype(np.float32)
+
+
 def tensor(family, name, shape, seed):
-    """Random, at a scale where it moves the logits. NumPy promises never to change `RandomState`."""
-    noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape).astype(np.float32)
+    """Random, at a scale where it moves the logits."""
+    noise = seeded(name, shape, seed)
     for ending, mean in (("A_log", -1.5), ("dt_bias", -1.0), ("sinks", 2.0)):
         if name.endswith(ending):
             return noise + mean
@@ -116,3 +128,19 @@ def write(name, folder, without=(), **changes):
     described = description(name)
     config = {key: value for key, value in described["config"].items() if key not in without} | changes
     return save(folder, config, tensors(described))
+
+
+def write_adapter(described, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(described["config"]))
+    weights = {name: 0.1 * seeded(name, shape) for name, shape in described["shapes"].items()}
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    return folder
+
+
+def summary(name, gradient):
+    """Its length, and its products with three random directions."""
+    return [
+        float(np.linalg.norm(gradient)),
+        *(float((gradient * seeded(name, gradient.shape, n)).sum()) for n in (1, 2, 3)),
+    ]

@@ -1,15 +1,18 @@
 """Record the fixtures: python -m tests.tiny.make [--seed N] [name ...]
 
-Needs torch, accelerate and transformers 5.27. Set SCANFOLD_FIXTURES to write, and then test, another folder.
+Needs torch, accelerate, peft and transformers 5.27.
+Set SCANFOLD_FIXTURES to write, and then test, another folder.
 """
 
 import argparse
+import copy
 import json
 import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -67,7 +70,36 @@ def record_tiny(name, seed, folder):
     assert not any(problems.values()), problems
     logits = model.float().eval()(input_ids=torch.tensor(tiny.prompts()).long(), use_cache=False).logits
     np.save(tiny.FIXTURES / f"{name}.npy", logits[:, tiny.POSITIONS].numpy())
+    if name in tiny.DIFFERENTIATED:
+        described["gradients"] = record_gradients(copy.deepcopy(model), described, folder / "moved")
+    if name in tiny.ADAPTED:
+        described["adapter"] = record_adapter(model, tiny.ADAPTED[name], folder)
     return described
+
+
+@torch.enable_grad()
+def record_gradients(model, described, folder):
+    """Of the prompts' mean logprob. Saving the weights plus their gradient gives it the checkpoint's names."""
+    tokens = torch.tensor(tiny.prompts()).long()
+    logprobs = model(input_ids=tokens, use_cache=False).logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])
+    (logprobs.sum() / tokens.numel()).backward()
+    for weight in model.parameters():
+        weight.data += 0 if weight.grad is None else weight.grad
+    model.save_pretrained(folder)
+    moved = respell(load_file(folder / "model.safetensors"), model.config)
+    return {name: tiny.summary(name, moved[name].numpy() - weight) for name, weight in tiny.tensors(described).items()}
+
+
+def record_adapter(model, options, folder):
+    peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=3, lora_alpha=5, **options)).save_pretrained(
+        folder / "lora", save_embedding_layers=False
+    )
+    shapes = {key: list(x.shape) for key, x in load_file(folder / "lora/adapter_model.safetensors").items()}
+    config = json.loads((folder / "lora/adapter_config.json").read_text()) | {"base_model_name_or_path": None}
+    described = {"config": config, "shapes": shapes}
+    adapted = peft.PeftModel.from_pretrained(model, tiny.write_adapter(described, folder / "lora")).eval()
+    logits = adapted(input_ids=torch.tensor(tiny.prompts()[:1]).long(), use_cache=False).logits
+    return described | {"last_logits": [round(x, 6) for x in logits[0, -1].tolist()]}
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ const Kernel* find_kernel(std::string_view name) {
       {"norm", norm},
       {"rotate", rotate},
       {"write", write},
+      {"copy_pages", copy_pages},
       {"attend", attend},
       {"convolve", convolve},
       {"delta_rule", delta_rule},

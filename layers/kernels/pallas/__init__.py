@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from scanfold.cache.batch import Rows
+from scanfold.cache.batch import Rows, round_up
 from scanfold.layers.kernels.matrix import PADDED_ROWS, TILE_PANEL, Matrix
 from scanfold.layers.kernels.pallas import gpu, maths, tpu
-from scanfold.layers.kernels.pallas.tiles import Queries, floats, merge, pad_to, power_of_two, round_up
+from scanfold.layers.kernels.pallas.tiles import Queries, floats, merge, pad_to, power_of_two
 from scanfold.layers.kernels.plain import AcceleratorKernels, Kernels
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.kernels.reference.experts import Tiles

@@ -13,10 +13,6 @@ from scanfold.cache.ragged import exclusive_prefix_sum
 from scanfold.layers.kernels.reference.attention import Reading
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def power_of_two(size: int, least: int = 16) -> int:
     """Triton's arrays have such sizes, and its products need at least 16."""
     return max(1 << (size - 1).bit_length(), least)

@@ -1,0 +1,65 @@
+"""Capturing and editing the values that layers mark with `batch.tap`."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.tree_util import Partial
+
+from scanfold.cache.batch import Batch, static, where
+from scanfold.cache.names import as_patterns, matches, select
+
+Capture = str | Iterable[str] | None
+Edit = Mapping[str, Any] | None
+
+
+class Taps(struct.PyTreeNode):
+    """What one call asked for. What it finds goes into `batch.shared`, which crosses rematerialised blocks."""
+
+    edits: OrderedDict[str, Any]  # by pattern: a function of the value and its positions, or a new value
+    capture: tuple[str, ...] = static()
+
+    @classmethod
+    def of(cls, capture: Capture, edit: Edit) -> Taps | None:
+        if not isinstance(edit, Mapping | None):
+            raise ValueError("edit must be a dict from names to arrays, or to functions of a value and its positions.")
+        edits = OrderedDict((name, _as_pytree(edit[name])) for name in as_patterns(edit)) if edit else OrderedDict()
+        return cls(edits, patterns) if (patterns := as_patterns(capture)) or edits else None
+
+    def wants(self, batch: Batch, name: str) -> bool:
+        batch.shared.setdefault(("tap", name), None)
+        return matches(name, (*self.capture, *self.edits))
+
+    def visit(self, batch: Batch, name: str, x: Array) -> Array:
+        """Packed `x [tokens, ...]` after its edits. Callers see it as `[rows, width, ...]`."""
+        self.wants(batch, name)
+        rows, real = batch.rows, batch.positions >= 0
+        for edit in (edit for pattern, edit in self.edits.items() if matches(name, [pattern])):
+            old = rows.spread(x)
+            new = jnp.asarray(edit(old, rows.spread(batch.positions + 1) - 1) if callable(edit) else edit)
+            try:
+                new = rows.pack(jnp.broadcast_to(new, old.shape).astype(x.dtype), len(x))
+            except ValueError:
+                raise ValueError(f"The edit of {name} gave {list(new.shape)}. It must fit {list(old.shape)}.") from None
+            changed = rows.spread(new != x).reshape(len(old), -1).any(axis=1)
+            batch.shared["edited"], x = batch.shared.get("edited", False) | changed, where(real, new, x)
+        if matches(name, self.capture):
+            batch.shared["tap", name] = rows.spread(x)
+        return x
+
+    def captured(self, batch: Batch) -> dict[str, Array]:
+        """In the order of the layers, which a plain dict would lose on its way out of `jit`."""
+        seen = {key[1]: value for key, value in batch.shared.items() if isinstance(key, tuple) and key[0] == "tap"}
+        select(tuple(self.edits), seen, "value")
+        return OrderedDict((name, seen[name]) for name in select(self.capture, seen, "value"))
+
+
+def _as_pytree(edit: Any) -> Any:
+    if callable(edit):
+        return edit if isinstance(edit, Partial) else Partial(edit)
+    return jnp.array(edit)

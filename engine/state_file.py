@@ -1,0 +1,114 @@
+"""States on disk. A file has each row's positions in order, so it knows nothing of pages, ring sizes or kernels."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from scanfold.cache import Paged, Ring, State
+from scanfold.cache.checks import is_traced
+from scanfold.cache.names import named, replace_named
+from scanfold.engine.files import Format
+from scanfold.engine.fingerprint import differences, fingerprint
+from scanfold.engine.host import whole_number
+from scanfold.engine.source import Name
+from scanfold.engine.step import check_made_for, check_state, init_state
+from scanfold.layers import Model
+from scanfold.layers.kernels import Kernels
+from scanfold.layers.layer import with_kernels
+
+FORMAT = Format("state", 1)
+PER_ROW = "lengths", "errors", "settled", "edited", "hidden"
+
+
+def _is_pool(node: Any) -> bool:
+    return isinstance(node, Paged | Ring)
+
+
+def _parts(state: State) -> dict[str, Any]:
+    return named(state.layers, _is_pool, "blocks.")
+
+
+def _blank(model: Model, batch: int, max_len: int, **options: Any) -> State:
+    return jax.eval_shape(functools.partial(init_state, batch=batch, max_len=max_len, **options), model)
+
+
+def _positions(lengths: np.ndarray, latest: int = 2**31 - 1) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the position of each row's `latest` tokens, one row after another."""
+    spans = [np.arange(max(length - latest, 0), length) for length in lengths.tolist()]
+    return np.arange(len(spans)).repeat([len(span) for span in spans]), np.concatenate(spans)
+
+
+def _places(state: State, part: Paged | Ring) -> tuple[np.ndarray, np.ndarray]:
+    """Where in a pool its positions are, as an index."""
+    if isinstance(part, Ring):
+        row, position = _positions(np.array(state.lengths), part.capacity)
+        return row, position % part.capacity
+    row, position = _positions(np.array(state.lengths))
+    return np.array(state.table)[row, position // state.page_size], position % state.page_size
+
+
+def save_state(path: Name, model: Model, state: State) -> None:
+    """Write one safetensors file, whose size follows the tokens seen. An older file stays whole until this one is."""
+    check_state(model, state)
+    if is_traced(state):
+        raise ValueError("A state cannot be saved under jit, scan, vmap or grad. Return it, and save it outside.")
+    check_made_for(model, state)
+    tensors = {name: np.array(getattr(state, name)) for name in PER_ROW}
+    tensors["tokens"] = np.array(state.tokens)[_positions(tensors["lengths"])]
+    # Some kernels pad their pools.
+    unpadded = _parts(_blank(with_kernels(model, Kernels()), 1, state.max_len))
+    for name, part in _parts(state).items():
+        if _is_pool(part):
+            pages, offsets = _places(state, part)
+            if (pages < 0).any():
+                raise ValueError("A row ran out of pages, and has lost some. Rewind it, or take the other rows.")
+            tensors[name] = np.asarray(part.pool)[pages, offsets, : unpadded[name].pool.shape[-1]]
+        else:
+            tensors[name] = np.array(part)
+    FORMAT.write(path, {"model": fingerprint(model), "max_len": state.max_len, "drafts": state.drafts}, tensors)
+
+
+def load_state(path: Name, model: Model, max_len: int | None = None, *, page_size: int = 16) -> State:
+    """The saved state, with its own `max_len` unless given another. The model may be on other kernels."""
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a path and then a model, not a {type(model).__name__}.")
+    max_len = None if max_len is None else whole_number("max_len", max_len, 1)
+    header, tensors = FORMAT.read(path)
+    try:
+        if changes := differences(header["model"], fingerprint(model)):
+            raise ValueError(f"{path} was saved with another model: {'; '.join(changes)}. Load the same one.")
+        lengths, max_len = tensors["lengths"], max_len or header["max_len"]
+        state = _blank(model, len(lengths), max_len, page_size=page_size, drafts=header["drafts"])
+        if lengths.max() > state.room:
+            raise ValueError(f"A row in {path} has {lengths.max()} tokens, but max_len is {max_len}. Raise max_len.")
+        return jax.tree.map(jax.numpy.array, _filled(state, tensors))
+    except (KeyError, TypeError, IndexError) as error:
+        raise FORMAT.damaged(path, f"{type(error).__name__}: {error}") from None
+
+
+def _filled(blank: State, tensors: dict[str, np.ndarray]) -> State:
+    def like(name: str, leaf: Any) -> np.ndarray:
+        if (tensors[name].shape, tensors[name].dtype) != (leaf.shape, leaf.dtype):
+            raise TypeError(f"{name} has the wrong shape or dtype")
+        return tensors[name]
+
+    def scattered(name: str, leaf: Any, places: tuple[np.ndarray, ...]) -> np.ndarray:
+        if len(tensors[name]) != len(places[0]) or tensors[name].dtype != leaf.dtype:
+            raise TypeError(f"{name} has the wrong length or dtype")
+        values = np.zeros(leaf.shape, leaf.dtype)
+        unpadded = values[..., : tensors[name].shape[-1]] if values.ndim == 3 else values
+        unpadded[places] = tensors[name]
+        return values
+
+    state = blank.replace(**{name: like(name, getattr(blank, name)) for name in PER_ROW})
+    state = state.replace(
+        tokens=scattered("tokens", blank.tokens, _positions(tensors["lengths"])),
+        table=np.arange(blank.pages, dtype=np.int32).reshape(blank.table.shape),
+    )
+    parts = {
+        name: type(part)(scattered(name, part.pool, _places(state, part))) if _is_pool(part) else like(name, part)  # type: ignore[arg-type]
+        for name, part in _parts(blank).items()
+    }
+    return state.replace(layers=replace_named(blank.layers, parts, _is_pool, "blocks."))

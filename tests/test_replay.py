@@ -1,0 +1,108 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import scanfold as sf
+from tests.support import assert_close, assert_same_bits
+
+PROMPT = list(b"Tell me")
+MARKUP = "</span></div><script>document.title='broken'</script><img src=x onerror=alert(1)> &amp; {{ 7 * 7 }}"
+
+
+@pytest.fixture(scope="module")
+def model(chat_folder):
+    return sf.load(chat_folder)
+
+
+def rewrite(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return path
+
+
+def test_a_recording_is_a_generation_and_replays_to_any_step(model, tmp_path):
+    sampling = sf.Sampling(0.9, top_p=0.95, seed=-5, repetition_penalty=1.1, logit_bias={7: -np.inf, 9: 0.3})
+    tokens = sf.record(tmp_path / "log", model, PROMPT, 12, sampling, stop=())
+    out = sf.generate(model, sf.init_state(model, 1, 32), [PROMPT], None, 12, sampling, stop=())
+    assert tokens == out.tokens[0].tolist()
+    assert (tmp_path / "log").stat().st_size < 1000
+
+    replay = sf.replay(tmp_path / "log", model)
+    assert (str(replay), replay.changes) == ("identical", [])
+    assert_close([choice.logprob for choice in replay.choices], out.logprobs[0])
+    rest = sf.generate(model, replay.state_at(5), None, None, 12, sampling, stop=(), limits=7)
+    assert_same_bits(rest.logprobs[0, :7], out.logprobs[0, 5:])
+
+
+def test_a_replay_names_the_first_step_that_differs_and_why(model, tmp_path):
+    sf.record(path := tmp_path / "log", model, PROMPT, 12, sf.Sampling(1.0), stop=())
+    assert sf.replay(path, model).identical  # with the seed that was drawn for it
+    tokens = sf.record(path, model, PROMPT, 12, sf.Sampling(1.0, seed=0), stop=())
+    late = next(step for step in range(3, 12) if tokens[step] not in PROMPT + tokens[:step])
+    table = np.array(model.embedding.weight.dense())
+    table[tokens[late]] += 1e-3
+    other = sf.prepare(model.replace(embedding=sf.layers.Linear.of(table)))
+    assert str(sf.replay(path, other)).startswith(
+        f"Step {late + 1} of 12 is the first that differs. What changed: the weights"
+    )
+    assert "kernels: was native" in str(sf.replay(path, sf.prepare(model, kernels="reference")))
+    edited = sf.replay(rewrite(path, tokens=[*tokens[:4], tokens[4] ^ 1, *tokens[5:]]), model)
+    assert (edited.first_difference, edited.changes) == (4, [])
+
+
+def test_bad_logs_are_refused(model, tmp_path):
+    sf.record(good := tmp_path / "good", model, PROMPT, 3, stop=())
+    wrong = [None, "x", 1.5, [[]], {"a": 1}]
+    for change in [
+        {key: value} for key in ("model", "sampling", "max_len", "prompt", "tokens", "digests") for value in wrong
+    ]:
+        with pytest.raises(ValueError, match="is damaged"):
+            sf.replay(rewrite(Path(shutil.copy(good, tmp_path / "bad")), **change), model)
+    with pytest.raises(ValueError, match="newer version 2"):
+        sf.replay(rewrite(good, version=2), model)
+    with pytest.raises(ValueError, match="one row"):
+        sf.record(good, model, PROMPT, sampling=sf.Sampling([0, 1]))
+
+
+def test_a_log_of_version_1_opens(model):
+    replay = sf.replay(Path(__file__).parent / "kept/replay-1.json", model)
+    assert not any("weights" in change for change in replay.changes)
+    # It was greedy. The last bits belong to the CPU that recorded it.
+    assert [choice.token for choice in replay.choices] == [next(iter(choice.alternatives)) for choice in replay.choices]
+    assert len(replay.choices) == 6
+
+
+@pytest.fixture
+def page(run, chat_folder, tmp_path):
+    options = "--seed", 1, "--max-new-tokens", 9
+    recorded = run("generate", chat_folder, MARKUP, *options, "--record", tmp_path / "log")
+    assert recorded.stdout == run("generate", chat_folder, MARKUP, *options).stdout
+    result = run("replay", tmp_path / "log", "--html", tmp_path / "page.html")
+    assert (result.exit_code, result.stdout) == (0, "identical\n")
+    return tmp_path / "page.html"
+
+
+def test_the_command_records_and_replays(run, page):
+    assert "<script" not in page.read_text()
+    result = run("replay", page.with_name("log"), "--dtype", "bfloat16")
+    assert result.exit_code == 1
+    assert (
+        "Step 0 of 9 is the first that differs. What changed: the dtype was float32 and is bfloat16." in result.stdout
+    )
+
+
+@pytest.mark.full
+def test_the_page_in_a_browser(page):
+    playwright = pytest.importorskip("playwright.sync_api")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with playwright.sync_playwright() as driver:
+        tab, requests = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(), []
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.goto(page.as_uri())
+        assert (tab.title(), requests) == ("scanfold replay", [page.as_uri()])
+        assert MARKUP in tab.inner_text(".prompt")
+        assert not tab.locator(".card:visible").count()
+        tab.locator(".token:not(.blank)").first.hover()
+        assert tab.locator(".card:visible").inner_text().count("%  ") == 5
