@@ -3,10 +3,7 @@
 import argparse
 import functools
 import os
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,13 +16,12 @@ from scanfold.cache.names import nbytes
 from scanfold.engine.speed import CASES, Case, in_generate, in_step_loop
 
 MEMORY_PROBE = """
-import resource, sys, jax, scanfold as sf
+import sys, jax, scanfold as sf
 from scanfold.cache.names import nbytes
 model = sf.load(sys.argv[1])
 out = sf.generate(model, sf.init_state(model, 1, 1024), [[1] * 512], stop=(), donate=True)
 jax.block_until_ready(out)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(peak, nbytes(model), nbytes(out.state))
+print(nbytes(model), nbytes(out.state))
 """
 
 
@@ -46,7 +42,7 @@ def check_agreement(model: sf.layers.Model, peer: Peer) -> None:
         raise RuntimeError(f"The two engines disagree: their logits correlate at {correlation:.3f}.")
 
 
-def report(name: str, threads: int, rounds: int, bandwidth: float, memory: tuple[int, ...]) -> None:
+def report(name: str, threads: int, rounds: int, bandwidth: float, memory: list[float]) -> None:
     folder, file = checkpoint(name), FOLDER / f"{name}.gguf"
     if not file.exists():
         to_gguf.convert(folder, file)
@@ -77,12 +73,6 @@ def report(name: str, threads: int, rounds: int, bandwidth: float, memory: tuple
     print(f"peak memory {peak:.0f} MB, for {weights:.0f} MB of weights and {state:.0f} MB of state")
 
 
-def peak_memory(folder: Path) -> tuple[int, ...]:
-    # Through a shell that forks, because a direct child would inherit this process's own peak.
-    command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", MEMORY_PROBE, str(folder)]
-    return tuple(map(int, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"default: {' '.join([*PUBLISHED, *SIZED])}")
@@ -94,7 +84,7 @@ def main() -> None:
     bandwidth = machine.bandwidth(args.threads)
     print(f"jax {jax.__version__}, {args.threads} threads, measured memory bandwidth {bandwidth / 1e9:.1f} GB/s")
     for name in args.models or [*PUBLISHED, *SIZED]:
-        report(name, args.threads, args.rounds, bandwidth, peak_memory(checkpoint(name)))
+        report(name, args.threads, args.rounds, bandwidth, machine.peak_memory(MEMORY_PROBE, str(checkpoint(name))))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What this machine can do at best, and how to time things on it."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,3 +35,17 @@ def bandwidth(threads: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
         runs = [lambda: list(pool.map(np.max, blocks)), lambda: [block @ vector for block in blocks]]
         return sum(block.nbytes for block in blocks) / min(seconds(run) for run in runs for _ in range(5))
+
+
+PRINT_PEAK = """
+import resource, sys
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+def peak_memory(program: str, *arguments: str) -> list[float]:
+    """The most bytes that a fresh process held, and then the numbers that it printed."""
+    # Through a shell that forks, because a direct child would inherit this process's own peak.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", program + PRINT_PEAK, *arguments]
+    *numbers, peak = map(float, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split())
+    return [peak, *numbers]

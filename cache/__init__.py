@@ -7,7 +7,7 @@ from scanfold.cache.delta import Delta
 from scanfold.cache.latent import LatentCache
 from scanfold.cache.paged import Paged
 from scanfold.cache.ragged import PageTable, exclusive_prefix_sum, paged_append
-from scanfold.cache.ring import Ring, ring_capacity
+from scanfold.cache.ring import Ring, keep_latest, ring_capacity
 from scanfold.cache.slots import restore, snapshot
 from scanfold.cache.state import Error, State
 
@@ -27,6 +27,7 @@ __all__ = [
     "exclusive_prefix_sum",
     "grow_ring",
     "import_ring",
+    "keep_latest",
     "paged_append",
     "restore",
     "ring_capacity",

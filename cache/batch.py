@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -21,6 +22,21 @@ def static(**options: Any) -> Any:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def never(x: Array) -> Array:
+    """False, but XLA must wait for `x` to learn that. On a CPU it drops an `optimization_barrier` before scheduling."""
+    first = x[(0,) * x.ndim]
+    return (first > 1) & (first < -1)
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(flags: Array) -> Array:
+    """`any`, across vmap's lanes too: a loop or a branch with a batched condition would copy all that it touches."""
+    return flags.any()
+
+
+any_lane.def_vmap(lambda size, batched, flags: (any_lane(flags), False))
 
 
 def where(mask: Array, chosen: Array, otherwise: Array | float) -> Array:

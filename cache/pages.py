@@ -59,7 +59,7 @@ def separate(state: State, whole: Array | None = None) -> State:
     span = first + (column if whole is not None else jnp.arange(-(-state.drafts // state.page_size) + 1))
     sources, targets = (
         jnp.take_along_axis(pages, span, axis=1, mode="fill", fill_value=-1).ravel()
-        for pages in (old, jnp.where(moving, dealt, -1))
+        for pages in (old, state.after_reads(jnp.where(moving, dealt, -1)))
     )
     layers = map_paged(lambda x: Paged(state.kernels.copy_pages(x.pool, targets, sources, None)), state.layers)
     return state.replace(table=table, layers=layers).flag((live & (table < 0)).any(axis=1), Error.OUT_OF_PAGES)
@@ -71,7 +71,7 @@ def adopt(state: State, rows: Array, other: State, table: Array) -> State:
     Pages that were shared there are shared here.
     """
     kept = jnp.where(holding(state, state.lengths) & ~rows[:, None], state.table, -1)
-    home = deal(in_use(kept, state.pages), in_use(table, other.pages))
+    home = state.after_reads(deal(in_use(kept, state.pages), in_use(table, other.pages)))
     copy = state.kernels.copy_pages
     layers = map_paged(
         lambda ours, theirs: Paged(copy(ours.pool, home, jnp.arange(other.pages), theirs.pool)),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from scanfold.cache.batch import static
+from scanfold.cache.batch import never, static
 from scanfold.cache.checks import peek
 from scanfold.cache.names import in_units, named, nbytes, shape_of, table
 from scanfold.cache.slots import is_paged
@@ -85,6 +85,10 @@ class State(struct.PyTreeNode):
         known = {name: peek(getattr(self, name)) for name in ("lengths", "errors", "edited")}
         facts = [f"{name} {x}" for name, x in known.items() if x is not None and x.dtype != object and x.any()]
         return table(", ".join([f"State: tokens {shape_of(self.tokens)}", *facts, in_units(nbytes(self))]), parts)
+
+    def after_reads(self, indices: Array) -> Array:
+        """The same integers, once the last step is done. XLA copies a pool if a write to it might overtake a read."""
+        return jnp.where(never(self.hidden), 0, indices)
 
     def flag(self, rows: Array, error: Error) -> State:
         return self.replace(errors=self.errors | jnp.where(rows, int(error), 0).astype(jnp.int32))

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from scanfold.cache import Error, Rows, State
+from scanfold.cache.batch import any_lane
 from scanfold.cache.checks import peek
 from scanfold.cache.taps import Capture, Edit, Taps
-from scanfold.engine.host import any_lane, jit_with_state, per_row, whole_number
+from scanfold.engine.host import jit_with_state, per_row, whole_number
 from scanfold.engine.inputs import Tokens, check_room, read_prompt
 from scanfold.engine.sampling import Sampler, Sampling, make_sampler
 from scanfold.engine.step import advance, check_made_for, check_state, feed, logits_of

@@ -32,15 +32,6 @@ def per_row(name: str, values: Any, batch: int, most: int | None = None) -> Any:
     return np.broadcast_to(known.clip(0, 2**31 - 1), (batch,)).astype(np.int32)
 
 
-@jax.custom_batching.custom_vmap
-def any_lane(flags: jax.Array) -> jax.Array:
-    """`any`, across vmap's lanes too: a loop with a batched condition would copy its whole state on every turn."""
-    return flags.any()
-
-
-any_lane.def_vmap(lambda size, batched, flags: (any_lane(flags), False))
-
-
 def jit_with_state(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compiles `function(state, ...)`, and gives it the keyword `donate`."""
 

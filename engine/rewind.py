@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from scanfold.cache import Conv, Error, Paged, Ring, Rows, State
-from scanfold.cache.batch import where
+from scanfold.cache.batch import any_lane, where
 from scanfold.cache.checks import peek
 from scanfold.cache.pages import separate
 from scanfold.cache.slots import map_slotted
-from scanfold.engine.host import any_lane, jit_with_state, per_row
+from scanfold.engine.host import jit_with_state, per_row
 from scanfold.engine.step import advance, check_state
 from scanfold.layers import Model
 

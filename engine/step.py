@@ -133,7 +133,7 @@ def advance(
     row, position = batch.owners
 
     real = position >= 0
-    x = model.embed(jnp.where(real, tokens, 0)) if embeddings is None else where(real, embeddings, 0)
+    x = model.embed(state.after_reads(jnp.where(real, tokens, 0))) if embeddings is None else where(real, embeddings, 0)
     hidden, layers = model(x.astype(jnp.float32), state.layers, batch, remat)
     edited = rows.count > 0 if embeddings is not None else batch.shared.get("edited")
     state = state.replace(

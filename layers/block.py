@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from scanfold.cache.batch import Batch
+from scanfold.cache.batch import Batch, any_lane, never
 from scanfold.layers.layer import Layer, Mixer
 from scanfold.layers.mlp import MLP
 from scanfold.layers.norm import Norm
@@ -54,6 +55,11 @@ class Block(Layer):
             added[:] = [key for key, value in shared.items() if value is not batch.shared.get(key, ...)]
             return result, [shared[key] for key in added]
 
-        result, values = jax.checkpoint(run)(x, state)
+        # On a CPU, XLA ignores a checkpoint's barrier and keeps every block's activations. It respects a branch.
+        checkpointed = jax.checkpoint(run)
+        shapes = jax.eval_shape(checkpointed, x, state)
+        result, values = lax.cond(
+            any_lane(~never(x)), checkpointed, lambda *_: jax.tree.map(jnp.zeros_like, shapes), x, state
+        )
         batch.shared.update(zip(added, values, strict=True))
         return result

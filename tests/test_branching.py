@@ -121,6 +121,7 @@ def test_a_compiled_loop_of_reorderings_and_steps_copies_no_pool():
     def loop(model, state, tokens):
         def turn(state, row):
             state = sf.step(model, sf.take(state, row % ROWS), row[:, None])[1]
+            state = sf.take(sf.step(model, state, row[:, None])[1], row % 2)
             return sf.put(state, row % 5 == 0, sf.init_state(model, 1, 8)), None
 
         return jax.lax.scan(turn, state, tokens)[0]
@@ -161,10 +162,11 @@ def test_rewinding_recomputes_only_what_it_must(hybrid, kind, expected, monkeypa
         )
         return Advanced(None, state.replace(lengths=rows.put(state.lengths, rows.end)), {})
 
+    retraced = jax.jit(lambda *args: rewind._rewind.__wrapped__(*args))
     monkeypatch.setattr(rewind, "advance", counting)
     state = empty(model).replace(lengths=jnp.array([40, 2 + 2 * (kind == "hybrid"), 60]))
     target = np.array([40, 3 if kind == "hybrid" else 1, 50])
-    jax.block_until_ready(jax.jit(rewind._rewind.__wrapped__)(state.replace(settled=state.lengths), model, target))
+    jax.block_until_ready(retraced(state.replace(settled=state.lengths), model, target))
     jax.effects_barrier()
     assert counted.tolist() == expected
 

@@ -30,7 +30,8 @@ def test_the_readme_runs_as_written(capsys):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
-def test_an_example_runs(example, chat_folder, capsys):
+def test_an_example_runs(example, chat_folder, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     main = runpy.run_path(str(example))["main"]
     main(*[str(chat_folder)] * (PUBLISHED in example.read_text()))
     assert capsys.readouterr().out

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import scanfold as sf
-from scanfold.cache.names import named
+from scanfold.cache.names import named, replace_named
 from scanfold.engine.fingerprint import fingerprint
 from scanfold.engine.models import save
 from scanfold.layers import Model
@@ -36,29 +36,26 @@ def test_scores_are_the_samplers_logprobs_and_their_gradient_matches_finite_diff
     out = sf.generate(hybrid, state, max_new_tokens=20, sampling=sf.Sampling(1, seed=0), limits=[20, 11])
     assert_same_bits(sf.score(hybrid, out.tokens, out.lengths, state), out.logprobs)
 
-    def total(model, floats):
-        logprobs = sf.score(model, out.tokens, out.lengths, state.replace(layers=floats[0], hidden=floats[1]))
+    # A finite step must not cross from one choice of keys to another.
+    chosen_keys = sf.score(hybrid, out.tokens, out.lengths, state, capture="*.selection")[1]
+
+    def total(point):
+        model, layers, hidden = point
+        logprobs = sf.score(
+            model, out.tokens, out.lengths, state.replace(layers=layers, hidden=hidden), edit=chosen_keys
+        )
         return logprobs.sum(), logprobs
 
-    floats = state.layers, state.hidden
-    (_, logprobs), gradients = jax.jit(jax.value_and_grad(total, (0, 1), has_aux=True))(hybrid, floats)
+    point, differentiate = (hybrid, state.layers, state.hidden), jax.jit(jax.value_and_grad(total, has_aux=True))
+    (_, logprobs), gradient = differentiate(point)
     assert_same_bits(logprobs, out.logprobs)
-    for index, (point, gradient) in enumerate(zip((hybrid, floats), gradients, strict=True)):
-        leaves = jax.tree.leaves(gradient)
-        for chosen in np.array_split(np.arange(len(leaves)), 6):  # along the gradient of a few leaves at a time
-            size = np.sqrt(sum((np.array(leaves[i], np.float64) ** 2).sum() for i in chosen))
-            if size:  # the indexer only chooses
-                direction = jax.tree.unflatten(
-                    jax.tree.structure(point), [x * (i in chosen) / size for i, x in enumerate(map(np.array, leaves))]
-                )
-                ends = [
-                    total(*((moved, floats) if index == 0 else (hybrid, moved)))[1]
-                    for moved in (add(point, direction, h) for h in (1e-3, -1e-3))
-                ]
-                assert np.sum(np.array(ends[0], np.float64) - np.array(ends[1])) / 2e-3 == pytest.approx(
-                    size, rel=0.02, abs=3e-3
-                )
-    assert all(np.array(x).any() for name, x in named(gradients[1][0]).items() if not name.startswith("5.1"))
+    for name, slope in named(gradient).items():
+        assert np.array(slope).any() == ("indexer" not in name and name != "1.5.1.pool"), name
+        if size := np.linalg.norm(slope):  # along each leaf's own gradient, far enough to move the total by 0.01
+            step = np.array(slope) * min(0.01 / size**2, 0.02 / size)
+            moved = (replace_named(point, {name: np.array(named(point)[name]) + h}) for h in (step, -step))
+            above, below = (np.array(differentiate(end)[0][1], np.float64).sum() for end in moved)
+            assert (above - below) / 2 == pytest.approx((step * np.array(slope)).sum(), rel=0.02, abs=2e-5), name
 
 
 def test_scores_follow_the_logits(hybrid):
@@ -84,7 +81,7 @@ def test_a_soft_prompt_has_a_gradient_and_a_bad_row_spoils_no_other():
         logprobs = sf.score(model, tokens, embeddings=vectors)
         return logprobs[0].sum(), logprobs
 
-    gradient, logprobs = jax.jit(jax.grad(total, has_aux=True))(normal(0, 2, 4, EMBED), tokens)
+    (gradient,), (logprobs,) = jax.jit(jax.vmap(jax.grad(total, has_aux=True)))(normal(0, 1, 2, 4, EMBED), tokens[None])
     assert np.isnan(logprobs).all(axis=1).tolist() == [False, True]
     assert (abs(gradient).max(axis=2) > 0).tolist() == [[True, True, True, False], [False] * 4]
 
