@@ -154,6 +154,14 @@ def test_write_rounds_like_numpy_and_touches_nothing_else(kernels, dtype):
     assert_same_bits(kernels.write(pool, np.array([11, -1, 2, 12]), (k, v)), expected)
 
 
+@everywhere
+def test_pages_are_copied_within_a_pool_and_between_two(kernels):
+    pool, other = normal(0, 5, 3, 7), normal(1, 2, 3, 7)
+    targets, sources = np.array([4, -1, 0, 5]), np.array([1, 0, 1, 0])
+    assert_same_bits(kernels.copy_pages(pool, targets, sources, None), pool[[1, 1, 2, 3, 1]])
+    assert_same_bits(kernels.copy_pages(pool, targets, sources, other), np.stack([other[1], *pool[1:4], other[1]]))
+
+
 def paged_attention(kernels, q, keys, values, counts, page, dtype=jnp.float32, sinks=None, ring=False, **reading):
     """Scatters each row's keys over a pool full of NaN, and attends with its last `count` queries."""
     kv_heads, key_size, value_size = *keys[0].shape[1:], values[0].shape[-1]
