@@ -23,6 +23,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The compiler may not fuse a multiply and an add on its own: it would do so in some loops and not in others.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-Wno-maybe-uninitialized -Wno-uninitialized)  # GCC 12's own AVX-512 header sets them off
+endif()
 
 set(SOURCE layers/kernels/csrc)
 add_library(runtime OBJECT ${SOURCE}/ffi.cc ${SOURCE}/pool.cc)

@@ -3,6 +3,7 @@
 pip compiles llama-cpp-python for the CPU at hand. A generic prebuilt binary is far slower, and would flatter us.
 """
 
+import ctypes
 from pathlib import Path
 
 import llama_cpp as lc
@@ -43,6 +44,19 @@ class Peer:
             raise RuntimeError(f"llama_decode returned {status}.")
         self.length += width
         return np.ctypeslib.as_array(lc.llama_get_logits(self.context), (rows, self.vocab))
+
+    def save(self, file: Path) -> None:
+        if not lc.llama_state_seq_save_file(self.context, bytes(file), 0, (lc.llama_token * 1)(), 0):
+            raise OSError(f"llama.cpp could not write {file}.")
+
+    def restore(self, file: Path, length: int) -> None:
+        self.reset()
+        count = ctypes.c_size_t()
+        if not lc.llama_state_seq_load_file(
+            self.context, bytes(file), 0, (lc.llama_token * 1)(), 1, ctypes.byref(count)
+        ):
+            raise OSError(f"llama.cpp could not read {file}.")
+        self.length = length
 
     def reset(self) -> None:
         lc.llama_memory_clear(lc.llama_get_memory(self.context), True)

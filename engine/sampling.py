@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import operator
 import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -150,11 +151,15 @@ def _key_words(key: Any) -> Any:
     return words
 
 
-def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands: Any) -> Sampler:
-    """`operands` are the call's other arrays: if any is traced, entropy drawn now would be baked into a program."""
+def _checked(sampling: Sampling) -> dict[str, Any]:
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a Sampling, as in Sampling(temperature=0), not a {type(sampling).__name__}.")
-    (arrays,), _ = sampling.tree_flatten()
+    return sampling.tree_flatten()[0][0]
+
+
+def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands: Any) -> Sampler:
+    """`operands` are the call's other arrays: if any is traced, entropy drawn now would be baked into a program."""
+    arrays = _checked(sampling)
     unseeded = arrays["seed"] is None or (
         isinstance(sampling.seed, list | tuple) and any(s is None for s in sampling.seed)
     )
@@ -164,22 +169,29 @@ def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands:
             "Sampling under jit, scan or vmap needs randomness from outside. Pass key= or Sampling(seed=)."
         )
     seeds = _key_words(key) if key is not None else (arrays["seed"] or _seed(None)).words
+    return _for_rows(arrays, seeds, state.batch, state.vocab_size)
 
-    if (ids := peek(arrays["logit_bias"].ids)) is not None and ids.max() >= state.vocab_size:
-        raise ValueError(
-            f"logit_bias names token {ids.max()}, outside the vocabulary of {state.vocab_size}. Remove it."
-        )
 
-    def for_rows(name: str, x: Any, *shape: int) -> Any:
-        if x.shape not in (shape, (state.batch, *shape)):
-            raise ValueError(
-                f"{name} has {len(x)} values but the state has {state.batch} rows. Give one, or one a row."
-            )
-        return (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, (state.batch, *shape))
+def request_samplers(sampling: Sampling, count: int, vocab_size: int) -> list[Sampler]:
+    """One for each of so many requests, on the host and with no axis of rows. Each draws what it would alone."""
+    arrays = jax.tree.map(np.asarray, _checked(sampling))
+    seeds = (arrays["seed"] or _seed([None] * count)).words
+    sampler = _for_rows(arrays, seeds, count, vocab_size)._replace(indices=np.zeros(count, np.int32))
+    return [jax.tree.map(operator.itemgetter(row), sampler) for row in range(count)]
 
-    biases = (for_rows("logit_bias", x, MAX_BIASES) for x in arrays["logit_bias"])
-    options = Options(*(for_rows(name, arrays[name]) for name in RANGES), *biases)
-    return Sampler(options, for_rows("seed", seeds, 2), np.arange(state.batch, dtype=np.int32) * (seeds.ndim == 1))
+
+def _for_rows(arrays: dict[str, Any], seeds: Any, rows: int, vocab_size: int) -> Sampler:
+    if (ids := peek(arrays["logit_bias"].ids)) is not None and ids.max() >= vocab_size:
+        raise ValueError(f"logit_bias names token {ids.max()}, outside the vocabulary of {vocab_size}. Remove it.")
+
+    def spread(name: str, x: Any, *shape: int) -> Any:
+        if x.shape not in (shape, (rows, *shape)):
+            raise ValueError(f"{name} has {len(x)} values but there are {rows} rows. Give one, or one a row.")
+        return (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, (rows, *shape))
+
+    biases = (spread("logit_bias", x, MAX_BIASES) for x in arrays["logit_bias"])
+    options = Options(*(spread(name, arrays[name]) for name in RANGES), *biases)
+    return Sampler(options, spread("seed", seeds, 2), np.arange(rows, dtype=np.int32) * (seeds.ndim == 1))
 
 
 @jax.jit

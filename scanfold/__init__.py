@@ -7,10 +7,13 @@ if TYPE_CHECKING:
     from scanfold.cache import State as State
     from scanfold.cache.surgery import edit_state as edit_state
     from scanfold.cache.surgery import read_state as read_state
+    from scanfold.engine.batching.request import Request as Request
+    from scanfold.engine.batching.request import Result as Result
     from scanfold.engine.branch import fork as fork
     from scanfold.engine.branch import put as put
     from scanfold.engine.branch import resize as resize
     from scanfold.engine.branch import take as take
+    from scanfold.engine.engine import Engine as Engine
     from scanfold.engine.generate import Generation as Generation
     from scanfold.engine.generate import generate as generate
     from scanfold.engine.lora import apply_lora as apply_lora
@@ -40,6 +43,8 @@ _MODULES = {
     "cache": ("State",),
     "cache.surgery": ("edit_state", "read_state"),
     "engine.branch": ("fork", "put", "resize", "take"),
+    "engine.batching.request": ("Request", "Result"),
+    "engine.engine": ("Engine",),
     "engine.generate": ("Generation", "generate"),
     "engine.lora": ("apply_lora", "init_lora", "merge_lora"),
     "engine.models.load": ("load",),

@@ -2,11 +2,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
 import scanfold as sf
-from scanfold.cli.talk import Talk
+from scanfold.engine.batching.scheduler import Scheduler
 from tests.support import GREEDY
 from tests.tiny.text import END
 
@@ -42,29 +44,34 @@ def test_generate_prints_only_the_reply(run, chat_folder):
     assert run("generate", chat_folder, "hi", "--raw", *options).stdout_bytes.decode() == raw + "\n"
 
 
-def test_chat_keeps_its_state_and_ctrl_c_stops_only_a_reply(run, chat_folder, monkeypatch):
-    talks, generate, calls = [], sf.generate, []
+def test_chat_reuses_its_state_and_ctrl_c_stops_only_a_reply(run, chat_folder, monkeypatch):
+    sequences, accept = [], Scheduler._accept
 
-    def interrupted_at_the_third_token(*args, **options):
-        calls.append(1)
-        if len(calls) == 3:
-            signal.raise_signal(signal.SIGINT)
-        return generate(*args, **options)
+    def interrupted_at_the_third_token(scheduler, sequence, *rest):
+        accept(scheduler, sequence, *rest)
+        sequences.append(sequence)
+        if len(sequences) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not scheduler.cancelled:
+                time.sleep(0.001)
 
     tokenizer = sf.load_tokenizer(chat_folder)
-    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": ""}, {"role": "user", "content": "go"}]
+    chat = [
+        {"role": "user", "content": "hi" * 9},
+        {"role": "assistant", "content": ""},
+        {"role": "user", "content": "go"},
+    ]
     seen = tokenizer.chat(chat[:1])
     seen += [*reply(chat_folder, seen)[:3], END, *tokenizer.chat(chat, since=2)]
     seen += reply(chat_folder, seen)
 
-    converse = Talk.converse
-    monkeypatch.setattr(Talk, "converse", lambda talk: (talks.append(talk), converse(talk)))
-    monkeypatch.setattr(sf, "generate", interrupted_at_the_third_token)
-    lines = f"hi\n\n{'x' * 200}\ngo\n"
+    monkeypatch.setattr(Scheduler, "_accept", interrupted_at_the_third_token)
+    lines = f"{'hi' * 9}\n\n{'x' * 200}\ngo\n"
     result = run("chat", chat_folder, "--temperature", 0, "--max-new-tokens", 8, "--max-len", 128, stdin=lines)
-    assert (result.exit_code, len(calls)) == (0, 11)
+    assert (result.exit_code, len(sequences)) == (0, 11)
     assert "max_len is 128" in result.stderr
-    assert talks[0].state.tokens[0, : len(seen) + 1].tolist() == [*seen, 0]
+    assert sequences[-1].ids == seen
+    assert sequences[-1].cache.reused >= 32
 
 
 def test_doctor(run, chat_folder):
@@ -107,7 +114,7 @@ def test_the_compilation_cache_hits_and_damage_costs_only_time(chat_folder, tmp_
         words = "generate", chat_folder, "hi", "--seed", 0, "--max-new-tokens", 8
         result = process("-m", "scanfold", *words, XDG_CACHE_HOME=cache, JAX_LOG_COMPILES=1)
         assert result.returncode == 0, result.stderr
-        return result.stdout, "cache hit for 'jit__decode'" in result.stderr
+        return result.stdout, "cache hit for 'jit__forward'" in result.stderr
 
     text, hit = start(tmp_path)
     assert not hit

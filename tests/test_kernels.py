@@ -366,6 +366,7 @@ def test_wild_indices_stay_in_bounds(kernels):
         results = [
             kernels.attend(normal(1, 6, 2, 4), pool, pool, wild(1, 2), rows, None, reading=reading),
             kernels.write(pool, wild(2), (normal(1, 2, 1, 8),)),
+            kernels.copy_pages(pool, wild(2), wild(2), None),
             kernels.convolve(normal(1, 6, 8), normal(2, 4, 8), None, pool, rows),
             kernels.delta_rule(
                 normal(1, 6, 14), -np.ones((6, 1, 1), "f"), np.ones((6, 1), "f"), pool[:, None], rows, wild(1)

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,20 @@ class Tokenizer:
         decoder = self._core.decode_stream([int(token) for token in context[-8:]], skip_special_tokens=False)
         return [decoder.step(int(token)) or "" for token in ids]
 
-    def stream(self, stop_strings: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
-        """Decodes a reply as its ids arrive. `context` is the ids before it, which may decide its first space."""
-        return TextStream(self._core, self.eos_ids, stop_strings, context)
+    def stream(
+        self,
+        stop_strings: Sequence[str] = (),
+        context: Sequence[int] = (),
+        stop: Collection[int] | None = None,
+        skip_special_tokens: bool = True,
+    ) -> TextStream:
+        """Decodes a reply as its ids arrive, up to a stop string or a `stop` id, which are by default the EOS ids.
+
+        `context` is the ids before the reply, which may decide its first space.
+        """
+        return TextStream(
+            self._core, self.eos_ids if stop is None else stop, stop_strings, context, skip_special_tokens
+        )
 
     def chat(
         self,

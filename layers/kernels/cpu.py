@@ -194,10 +194,8 @@ class NativeKernels(Kernels):
 
     @twin_of(Kernels.copy_pages)
     def copy_pages(self, pool: Array, targets: Array, sources: Array, other: Array | None) -> Array:
-        pools = (
-            checked(pool, None, None, None, dtypes=FLOATS),
-            checked(other, None, *pool.shape[1:], dtypes=(pool.dtype,)),
-        )
+        require(1 <= pool.ndim <= 6, f"a pool with {pool.ndim} axes")
+        pools = pool, checked(other, None, *pool.shape[1:], dtypes=(pool.dtype,))
         return self._call("copy_pages", (*pools, ints(targets, None), ints(sources, len(targets))), [], updates=0)[0]
 
     @twin_of(Kernels.attend)

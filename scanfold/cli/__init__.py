@@ -48,9 +48,20 @@ load_options = together(
     click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"), kernel_options
 )
 model_options = together(click.argument("model"), load_options)
+engine_options = together(
+    model_options,
+    click.option("--max-len", type=click.IntRange(min=1), help="Room for all tokens, read and written."),
+    click.option("--cache-dir", type=click.Path(file_okay=False), help="Keep computed prompts here, for later runs."),
+    click.option("--speculate", type=click.IntRange(min=0), default=0, help="Guess up to so many tokens a step."),
+    click.option("--draft", help="A smaller model that makes the guesses.  [default: look them up in the text]"),
+)
+size_options = together(
+    click.option("--max-batch", type=click.IntRange(min=1), default=8, help="The most requests that run at once."),
+    click.option("--cache-tokens", type=click.IntRange(min=1), help="The pool's size.  [default: from free memory]"),
+)
+raw_option = click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 reply_options = together(
     click.option("--max-new-tokens", type=click.IntRange(min=1), default=512, help="The longest reply."),
-    click.option("--max-len", type=click.IntRange(min=1), help="Room for all tokens, read and written."),
     click.option("--system", help="A system message."),
     click.option("--stop", "stop_strings", multiple=True, help="Text that ends a reply. May be repeated."),
     click.option("--temperature", type=float, default=0.7, help="0 is greedy."),
@@ -89,9 +100,9 @@ def main() -> None:
 
 
 @main.command()
-@model_options
+@engine_options
 @click.argument("prompt", required=False)
-@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@raw_option
 @click.option("--record", type=click.Path(dir_okay=False, writable=True), help="Write a log for `scanfold replay`.")
 @reply_options
 def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) -> None:
@@ -100,20 +111,48 @@ def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) 
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give one after the model's name, or on standard input.")
     use_compilation_cache()
+    from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
 
-    Talk(**options).answer(prompt, raw, record)
+    Talk(Setup.take(options), **options).answer(prompt, raw, record)
 
 
 @main.command()
-@model_options
+@engine_options
 @reply_options
 def chat(**options: Any) -> None:
     """Talk with a model. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
     use_compilation_cache()
+    from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
 
-    Talk(**options).converse()
+    Talk(Setup.take(options), **options).converse()
+
+
+@main.command()
+@engine_options
+@click.argument("source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, writable=True, path_type=Path))
+@size_options
+@raw_option
+@reply_options
+def batch(source: Path, target: Path, raw: bool, system: str | None, **options: Any) -> None:
+    """Reply to every line of IN, in order, as JSON Lines in OUT. Run it again to go on after an interruption.
+
+    IN has one prompt a line. If it is named .jsonl or .json, it has objects with "prompt" or "messages".
+    """
+    use_compilation_cache()
+    from scanfold import Sampling
+    from scanfold.cli.batch import SAMPLING_KEYS, Job, run
+    from scanfold.cli.setup import Setup
+
+    Sampling(**{key: options[key] for key in SAMPLING_KEYS})  # a bad flag is one error, and not one for each line
+    setup, sizes = Setup.take(options), {name: options.pop(name) for name in ("max_batch", "cache_tokens")}
+    defaults = options | {"stop": options["stop_strings"]}
+    summary = run(
+        source, target, lambda: Job(setup.engine(**sizes, warm_up=False), setup.tokenizer, raw, system, defaults)
+    )
+    click.echo(summary, err=True)
 
 
 @main.command()

@@ -1,28 +1,27 @@
 """Streaming replies to a terminal, for `generate` and `chat`."""
 
 import contextlib
+import functools
 import itertools
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
 
 import scanfold as sf
+from scanfold.cli.setup import Setup
 from scanfold.engine.replay import Log
 
 CHAT_LENGTH = 8192
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C sets a flag: raised in the middle of a step, it would lose the donated state."""
-    interrupted = threading.Event()
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+def on_interrupt(action: Callable[[], object]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, lambda *_: action())
     try:
-        yield interrupted
+        yield
     finally:
         signal.signal(signal.SIGINT, previous)
 
@@ -47,78 +46,71 @@ class Talk:
     """One sequence, and the text that goes into it and comes out of it."""
 
     def __init__(
-        self,
-        model: str,
-        dtype: str | None,
-        kernels: str,
-        exact: bool,
-        max_new_tokens: int,
-        max_len: int | None,
-        system: str | None,
-        stop_strings: Sequence[str],
-        **sampling: Any,
+        self, setup: Setup, max_new_tokens: int, system: str | None, stop_strings: Sequence[str], **sampling: Any
     ) -> None:
-        self.name, self.sampling = model, sf.Sampling(**sampling)
-        self.model, self.tokenizer = sf.load(model, dtype=dtype, kernels=kernels, exact=exact), sf.load_tokenizer(model)
-        self.max_new_tokens, self.max_len, self.stop_strings = max_new_tokens, max_len, stop_strings
+        self.setup, self.sampling = setup, sf.Sampling(**sampling)
+        self.max_new_tokens, self.stop_strings = max_new_tokens, stop_strings
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, prompt: str, raw: bool, record: str | None) -> None:
         if raw and self.messages:
             raise ValueError("--system needs the chat template. Leave out either it or --raw.")
-        ids = self.tokenizer.encode(prompt) if raw else self.tokenizer.chat([*self.messages, user(prompt)])
+        tokenizer = self.setup.tokenizer
+        ids = tokenizer.encode(prompt) if raw else tokenizer.chat([*self.messages, user(prompt)])
         needed = 1 << (len(ids) + self.max_new_tokens - 1).bit_length()  # few sizes, so the compiled ones are reused
-        self._start(needed)
-        if record is None:
-            self._feed(ids)
-            self._reply(self._tokens(), ids if raw else (), threading.Event())
-        else:
-            log = Log.start(self.model, ids, self.state.max_len, self.sampling, self.name)
-            self._reply(log.extend(self.model), ids if raw else (), threading.Event())
-            log.write(record)
+        if record is not None:
+            return self._record(ids, self._room(needed), record)
+        with self._engine(needed, prefix_cache=self.setup.cache_dir is not None) as engine:
+            self._show(engine.submit(ids, self.sampling, self.max_new_tokens, None, self.stop_strings))
 
     def converse(self) -> None:
-        self.tokenizer.chat([*self.messages, user(".")])  # a missing template is reported before anyone types
-        self._start(CHAT_LENGTH)
-        seen, closing = 0, list[int]()
-        for line in lines_typed():
-            with deferred_interrupt() as interrupted:
+        tokenizer = self.setup.tokenizer
+        tokenizer.chat([*self.messages, user(".")])  # a missing template is reported before anyone types
+        ids, seen = list[int](), 0
+        with self._engine(CHAT_LENGTH, prefix_cache=True) as engine:
+            for line in lines_typed():
                 try:
-                    self._feed(closing + self.tokenizer.chat([*self.messages, user(line)], since=seen))
+                    prompt = ids + tokenizer.chat([*self.messages, user(line)], since=seen)
+                    request = engine.submit(prompt, self.sampling, self.max_new_tokens, None, self.stop_strings)
+                    with on_interrupt(functools.partial(engine.cancel, request)):
+                        reply = self._show(request)
                 except ValueError as error:
                     click.echo(f"Error: {error}", err=True)
                     continue
-                text, closed = self._reply(self._tokens(), (), interrupted)
-                self.messages += [user(line), {"role": "assistant", "content": text}]
-                seen, closing = len(self.messages), [] if closed else self.tokenizer.end_of_turn()
+                closed = reply.tokens and reply.tokens[-1] in engine.model.eos_ids
+                self.messages += [user(line), {"role": "assistant", "content": reply.text}]
+                ids, seen = prompt + reply.tokens + ([] if closed else tokenizer.end_of_turn()), len(self.messages)
 
-    def _start(self, wanted: int) -> None:
-        self.state = sf.init_state(self.model, 1, self.max_len or min(wanted, self.model.context or wanted))
+    def _room(self, wanted: int) -> int:
+        return self.setup.max_len or min(wanted, self.setup.loaded.context or wanted)
 
-    def _feed(self, ids: list[int]) -> None:
-        _, self.state = sf.step(self.model, self.state, [ids], donate=True)
+    def _engine(self, wanted: int, prefix_cache: bool) -> sf.Engine:
+        sizes = {"max_batch": 1, "max_len": self._room(wanted), "cache_tokens": self._room(wanted), "snapshots": 4}
+        return self.setup.engine(**sizes, prefix_cache=prefix_cache, warm_up=False)
 
-    def _tokens(self) -> Iterator[int]:
-        for _ in range(self.state.room - int(self.state.lengths[0])):
-            out = sf.generate(self.model, self.state, max_new_tokens=1, sampling=self.sampling, donate=True)
-            self.state = out.state
-            if out.state.errors.item():
-                raise ValueError("The model's logits are not finite. Check its weights, or try --dtype float32.")
-            yield out.tokens.item()
+    def _show(self, request: sf.Request) -> sf.Result:
+        for part in request:
+            click.echo(part.text, nl=False, color=True)
+        reply = request.result()
+        self._end("", reply.finish_reason == "length", reply.prompt_tokens, len(reply.tokens))
+        return reply
 
-    def _reply(self, tokens: Iterator[int], context: Sequence[int], interrupted: threading.Event) -> tuple[str, bool]:
-        """Print a reply as it comes. Returns its text, and whether the model ended it."""
-        stream, text, taken = self.tokenizer.stream(self.stop_strings, context), "", []
-        for token in itertools.islice(tokens, self.max_new_tokens):
-            taken.append(token)
-            click.echo(piece := stream.push(token), nl=False, color=True)
-            text += piece
-            if stream.stopped or interrupted.is_set():
+    def _record(self, ids: list[int], max_len: int, file: str) -> None:
+        """A log needs each step's logits, which an engine does not keep."""
+        log = Log.start(self.setup.loaded, ids, max_len, self.sampling, self.setup.model)
+        stream, count = self.setup.tokenizer.stream(self.stop_strings, ids), 0
+        for token in itertools.islice(log.extend(self.setup.loaded), self.max_new_tokens):
+            click.echo(stream.push(token), nl=False, color=True)
+            count += 1
+            if stream.stopped:
                 break
-        click.echo(rest := stream.finish(), color=True)
-        if len(taken) < self.max_new_tokens and not stream.stopped and not interrupted.is_set():
-            click.echo(f"The reply was cut at {self.state.room} tokens in all. Raise --max-len.", err=True)
-        return text + rest, bool(taken) and taken[-1] in self.model.eos_ids
+        self._end(stream.finish(), not stream.stopped, len(ids), count)
+        log.write(file)
+
+    def _end(self, text: str, cut: bool, prompt_tokens: int, reply_tokens: int) -> None:
+        click.echo(text, color=True)
+        if cut and reply_tokens < self.max_new_tokens:
+            click.echo(f"The reply was cut at {prompt_tokens + reply_tokens} tokens in all. Raise --max-len.", err=True)
 
 
 def user(text: str) -> dict[str, str]:

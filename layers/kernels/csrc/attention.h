@@ -27,15 +27,13 @@ inline void write(const Call& call) {
 // No page is both a source and a target.
 inline void copy_pages(const Call& call) {
   const Array &pool = call.out[0], &other = call.in[1] ? call.in[1] : pool, &targets = call.in[2], &sources = call.in[3];
-  Int size = pool[1] * pool[2];
-  with_floats(pool, [&](auto* values) {
-    const auto* from = reinterpret_cast<decltype(values)>(other.data);
-    for (Int i = 0; i < targets[0]; ++i) {
-      Int target = targets.ints()[i], source = sources.ints()[i];
-      if (target < 0 || target >= pool[0] || source < 0 || source >= other[0]) continue;
-      std::memmove(values + target * size, from + source * size, size * sizeof *values);
-    }
-  });
+  if (!pool.size()) return;
+  Int bytes = pool.size() / pool[0] * pool.item_bytes;
+  for (Int i = 0; i < targets[0]; ++i) {
+    Int target = targets.ints()[i], source = sources.ints()[i];
+    if (target < 0 || target >= pool[0] || source < 0 || source >= other[0]) continue;
+    std::memmove(pool.data + target * bytes, other.data + source * bytes, bytes);
+  }
 }
 
 // Keys are taken in blocks that start at multiples of this position, wherever they are stored.

@@ -17,6 +17,7 @@ struct Array {
   Type type = Type::kOther;
   int rank = -1;  // an optional operand that was left out
   Int shape[kMaxRank] = {};
+  Int item_bytes = 0;
 
   explicit operator bool() const { return rank >= 0; }
   Int operator[](int axis) const { return shape[axis < 0 ? rank + axis : axis]; }

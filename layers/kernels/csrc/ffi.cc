@@ -25,7 +25,8 @@ Array lane_of(const ffi::AnyBuffer& buffer, const Int* lanes, int lane_axes, Int
   auto shape = buffer.dimensions();
   Array array{static_cast<char*>(buffer.untyped_data()), type_of(buffer.element_type()), int(shape.size()) - lane_axes};
   std::copy_n(shape.begin() + lane_axes, std::min(array.rank, Array::kMaxRank), array.shape);
-  Int stride = array.size() * ffi::ByteWidth(buffer.element_type());
+  array.item_bytes = ffi::ByteWidth(buffer.element_type());
+  Int stride = array.size() * array.item_bytes;
   for (int axis = lane_axes - 1; axis >= 0; lane /= lanes[axis--]) {
     array.data += lane % lanes[axis] % shape[axis] * stride;
     stride *= shape[axis];

@@ -51,8 +51,21 @@ def delta_once(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
     return decayed + jnp.outer(k, u), ((q[:, None] * decayed).sum(axis=0) + (k * q).sum() * u)[None]
 
 
+def unit_inverse(lower: Array) -> Array:
+    """The inverse of `I + lower`, from those of ever larger blocks on its diagonal.
+
+    Not `solve_triangular`: on a CPU, two of those at once can each wait for the other's thread, and never return.
+    """
+    index = jnp.arange(len(lower))
+    inverse = jnp.eye(len(lower), dtype=lower.dtype) - jnp.where(index[:, None] ^ index == 1, lower, 0)
+    for level in range(1, (len(lower) - 1).bit_length()):
+        across = jnp.where((index[:, None] ^ index) >> level == 1, lower, 0)
+        inverse -= product("ij,jk->ik", inverse, product("ij,jk->ik", across, inverse))
+    return inverse
+
+
 def delta_chunk(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
-    """The same as `delta_scan`, as a few matrix products and one triangular solve."""
+    """The same as `delta_scan`, as a few matrix products."""
     q, k, v, g, beta = tokens
     i, j = jnp.arange(len(q))[:, None, None], jnp.arange(len(q))[:, None]
     # Each span's decay is summed afresh: a difference of running sums would lose the small ones.
@@ -66,7 +79,7 @@ def delta_chunk(memory: Array, tokens: Tokens) -> tuple[Array, Array]:
 
     surprise = beta[:, None] * (v - product("ik,kv->iv", since_start * k, memory))
     mixing = jnp.tril(beta[:, None] * against_keys(k), -1)
-    u = jax.scipy.linalg.solve_triangular(mixing, surprise, lower=True, unit_diagonal=True)
+    u = product("ij,jv->iv", unit_inverse(mixing), surprise)
     out = product("ik,kv->iv", since_start * q, memory) + product("ij,jv->iv", against_keys(q), u)
     return since_start[-1][:, None] * memory + product("jk,jv->kv", between[-1] * k, u), out
 

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+import scanfold as sf
+from tests.support import GREEDY
+
+OPTIONS = "--temperature", 0, "--max-new-tokens", 6, "--max-len", 96, "--cache-tokens", 128, "--max-batch", 3
+
+
+def records(file):
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+@pytest.fixture
+def reply(chat_folder):
+    model, tokenizer = sf.load(chat_folder), sf.load_tokenizer(chat_folder)
+
+    def of(text):
+        ids = tokenizer.chat([{"role": "user", "content": text}])
+        return tokenizer.decode(sf.generate(model, sf.init_state(model, 1, 96), [ids], None, 6, GREEDY).tokens[0])
+
+    return of
+
+
+def test_bad_lines_get_records_and_the_rest_go_on(run, chat_folder, tmp_path, reply):
+    lines = [
+        b'{"Prompt": "one", "ID": 7}', b"{oops", b"", b'{"messages": [{"Role": "user", "content": "two"}]}',
+        b'{"prompt": "caf\xe9"}', b'{"prompt": "x", "top_p": 2}', b'{"promt": "x"}', b"[" * 100_000, b"3",
+        json.dumps("x" * 99).encode(), b'{"prompt": "x", "stop": 3}', b'{"messages": [1]}', '"\u2028é"'.encode(),
+    ]  # fmt: skip
+    (source := tmp_path / "my prompts é.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
+    assert (
+        "12 records written, 9 of them errors" in run("batch", chat_folder, source, tmp_path / "out", *OPTIONS).stderr
+    )
+    found = records(tmp_path / "out")
+    assert [record["line"] for record in found] == [1, 2, *range(4, 14)]
+    assert [record["text"] for record in found if "error" not in record] == [*map(reply, ("one", "two", "\u2028é"))]
+    assert found[0]["id"] == 7 and "not JSON" in found[1]["error"] and "UTF-8" in found[3]["error"]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", '{a}\n\n"b"'), ("a.json", '[\n{"prompt": "{a}"},\n"\\"b\\""]')])
+def test_plain_text_and_arrays(run, chat_folder, tmp_path, reply, name, text):
+    (tmp_path / name).write_text(text)
+    run("batch", chat_folder, tmp_path / name, tmp_path / "out", *OPTIONS)
+    assert [record["text"] for record in records(tmp_path / "out")] == [reply("{a}"), reply('"b"')]
+
+
+def test_a_run_that_was_cut_anywhere_goes_on(run, chat_folder, tmp_path):
+    (source := tmp_path / "in.txt").write_text("\n".join(map(str, range(60))))
+    words = "batch", chat_folder, source, (target := tmp_path / "out.jsonl"), *OPTIONS
+    run(*words)
+    whole, expected = target.read_bytes(), [(record["line"], record["text"]) for record in records(target)]
+    assert len(expected) == 60
+    for cut in 5, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1, len(whole):
+        target.write_bytes(whole[:cut])
+        assert f"{whole[:cut].count(10)} were there already" in run(*words).stderr
+        assert [(record["line"], record["text"]) for record in records(target)] == expected
+
+    before = target.read_bytes()
+    source.write_text("another\ninput")
+    assert "something other than replies" in run(*words).stderr
+    assert "something other than replies" in run("batch", chat_folder, source, source).stderr
+    assert (target.read_bytes(), source.read_text()) == (before, "another\ninput")

@@ -1,0 +1,371 @@
+"""The engine never changes a bit of a reply, whatever it batches, reuses, preempts or guesses."""
+
+import collections
+import dataclasses
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import scanfold as sf
+from scanfold.engine.batching import scheduler as scheduling
+from scanfold.engine.batching.runner import Flat, Runner
+from scanfold.engine.batching.speculate import Backoff, look_up
+from tests import tiny
+from tests.engines import assert_nothing_leaked, assert_solo, by_hand, engine_of
+from tests.support import GREEDY, MIXERS, VOCAB, assemble, assert_close, ids, unless
+from tests.tiny import text
+
+
+@pytest.fixture
+def dense(chat_folder):
+    return sf.load(chat_folder)
+
+
+def nudged(model, amount):
+    """A model that often agrees with this one."""
+    return model.replace(
+        norm=model.norm.replace(scale=model.norm.scale + amount * np.cos(np.arange(model.embed_size, dtype="f")))
+    )
+
+
+def random_sampling(random):
+    return sf.Sampling(
+        temperature=random.choice([0, 0, 0.1, 1]),
+        top_k=random.choice([0, 5]),
+        top_p=random.choice([1, 0.8]),
+        frequency_penalty=random.choice([0, 0, 0.3]),
+        logit_bias=random.choice([None, {5: 30, 6: 30}]),  # such a reply repeats itself, so lookups succeed
+        seed=int(random.integers(99)),
+    )
+
+
+def simulate(model, seed, folder, looks_ahead=False, **options):
+    random, totals, finished = np.random.default_rng(seed), collections.Counter(), []
+    stems = [ids(seed + i, 40).tolist() for i in range(3)]
+    for _restart in range(3):
+        with by_hand(model, cache_dir=folder, **options) as (engine, hand):
+            jobs = []
+            hand.scheduler.looks_ahead = looks_ahead
+            for _ in range(25):
+                stem = stems[random.integers(len(stems))][: random.integers(10, 60)]
+                prompt = stem + random.integers(4, VOCAB, random.integers(3)).tolist()
+                job = prompt, random_sampling(random), int(random.integers(1, 34)), [(), (7, 8, 9)][random.integers(2)]
+                jobs.append((engine.submit(*job), *job))
+                hand.run(random.choice([0, 1, 3, 20]))
+                request, prompt, *_ = jobs[random.integers(len(jobs))]
+                if random.random() < 0.2:
+                    engine.cancel(request)
+                elif request.done and random.random() < 0.3:  # a conversation goes on
+                    stems.append(prompt + request.result().tokens)
+            hand.run()
+            assert_nothing_leaked(hand.scheduler)
+            totals.update(dataclasses.asdict(engine.stats))
+            finished += jobs
+    for request, prompt, sampling, count, stop in finished:
+        result = request.result(0)
+        totals[result.finish_reason] += 1
+        assert_solo(model, prompt, result, sampling, None if result.finish_reason == "cancelled" else count, stop)
+    wanted = "cached_tokens", "disk_tokens", "evictions", "preemptions", "cancelled", "length"
+    assert all(totals[name] for name in wanted), totals
+    assert totals["cached_tokens"] > totals["disk_tokens"]
+    assert 0 < totals["accepted"] < totals["drafted"] if options.get("speculate") else not totals["drafted"]
+
+
+@pytest.mark.parametrize("seed", [unless(seed == 0, seed) for seed in range(6)])
+@pytest.mark.parametrize("mode", ["plain", "looking ahead", "lookup", "draft model"])
+def test_random_traffic_gets_solo_replies(hybrid, mode, seed, tmp_path):
+    options = {"speculate": 4} if mode in ("lookup", "draft model") else {"looks_ahead": mode == "looking ahead"}
+    simulate(hybrid, seed, tmp_path, draft=nudged(hybrid, 0.2) if mode == "draft model" else None, **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page_size", [1, 5])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_random_traffic_on_each_mixer(mixer, page_size, tmp_path):
+    model = sf.prepare(assemble({mixer: MIXERS[mixer]}), "bfloat16", kernels="native")
+    simulate(model, 1, tmp_path, speculate=3, page_size=page_size, cache_tokens=110, chunk_size=40)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", tiny.names())
+def test_every_family_caches_and_speculates(model_of, family):
+    model, prompt = model_of(family), ids(0, 20).tolist()
+    with engine_of(model, speculate=3, draft=nudged(model, 0.1)) as engine:
+        for cached in 0, 16:
+            (result,) = engine.generate([prompt], GREEDY, 20, stop=())
+            assert result.cached_tokens == cached
+            assert_solo(model, prompt, result, count=20)
+        assert engine.stats.accepted
+
+
+@pytest.mark.parametrize("kernels", ["native", unless(False, "reference"), unless(False, "pallas")])
+def test_what_a_slot_or_a_page_held_before_does_not_matter(hybrid, kernels):
+    model, prompt = (
+        hybrid if kernels == "native" else sf.prepare(assemble(MIXERS), kernels=kernels),
+        ids(1, 12).tolist(),
+    )
+    with engine_of(model) as engine:
+        (cold,) = engine.generate([prompt], GREEDY, 6)
+    with engine_of(model) as engine:
+        engine.generate([ids(0, 40)], GREEDY, 6)
+        assert engine.generate([prompt], GREEDY, 6)[0].logprobs == cold.logprobs
+        runner = engine._scheduler.runners[0]
+        runner.state = Flat.of(jax.tree.map(lambda x: x * np.nan if x.dtype == "f" else x, runner.state.tree()))
+        assert engine.generate([prompt], GREEDY, 6)[0].logprobs == cold.logprobs
+
+
+def test_a_hit_resumes_at_a_snapshot_and_says_why(hybrid):
+    first, tail = ids(0, 48).tolist(), ids(1, 9).tolist()
+    with engine_of(hybrid, snapshots=8) as engine:
+
+        def report(prompt, **options):
+            (result,) = engine.generate([prompt], GREEDY, 5, (), **options)
+            assert_solo(hybrid, prompt, result, count=5)
+            return result.cache.matched, result.cached_tokens, " ".join(result.cache.reason.split()[:2])
+
+        assert report(first) == (0, 0, "The page")
+        assert report(first[:40] + tail) == (32, 32, "The page")
+        assert report(first[:20] + tail) == (16, 0, "No snapshot")
+        assert report(first[:21] + tail) == (16, 16, "Every whole")  # the branch point has one now
+        assert report(first + tail) == (48, 48, "Every whole")  # from where the reply began
+        assert report(first, namespace="tenant") == (0, 0, "The page")
+        assert report(first, prompt_logprobs=True) == (0, 0, "Prompt logprobs")
+        assert (engine.stats.matched_tokens, engine.stats.cached_tokens) == (112, 96)
+
+
+def test_message_boundaries_and_replies_are_snapshotted(hybrid):
+    model, prompt = hybrid.replace(eos_ids=(2,)), [*ids(0, 18), 2, *ids(1, 35)]
+    with engine_of(model) as engine:
+        (reply,) = engine.generate([prompt], GREEDY, 30, ())
+        edited, longer = engine.generate([prompt[:19] + [9] * 5, prompt + reply.tokens], GREEDY, 1)
+        assert (edited.cached_tokens, longer.cached_tokens) == (16, 80)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_prompt_that_is_all_cached_and_samples_that_share_it(kind, request):
+    model, prompt, sampling = request.getfixturevalue(kind), ids(0, 32).tolist(), sf.Sampling(temperature=1, seed=3)
+    with engine_of(model) as engine:
+        samples = engine.generate([prompt], sampling, 6, (), n=3)
+        assert [sample.cached_tokens for sample in samples] == [0, 16, 16]
+        assert engine.stats.computed_tokens == 16 + 3 * (16 + 5)
+        out = sf.generate(model, sf.init_state(model, 3, 40), [prompt] * 3, None, 6, sampling, stop=())
+        assert [sample.tokens for sample in samples] == out.tokens.tolist()
+        assert engine.generate([prompt] * 3, sampling, 6, ())[2].tokens == samples[0].tokens != samples[1].tokens
+        assert len({tuple(result.tokens) for result in engine.generate([prompt] * 3, sf.Sampling(1), 6, ())}) == 3
+
+
+def test_what_can_never_fit_is_refused_and_what_outgrows_the_pool_ends(dense):
+    with engine_of(dense, max_len=None, cache_tokens=64) as engine:
+        with pytest.raises(ValueError, match="100 tokens, but max_len is 64"):
+            engine.submit(ids(0, 100))
+        result = engine.submit(ids(0, 10), GREEDY, 10_000, ()).result(60)
+        assert (result.finish_reason, len(result.tokens)) == ("length", 54)
+
+
+def test_preempted_replies_stream_each_token_once(hybrid):
+    prompts = ids(0, 4, 20).tolist()
+    with by_hand(hybrid) as (engine, hand):
+        requests = [engine.submit(prompt, GREEDY, 40, (), prompt_logprobs=True) for prompt in prompts]
+        streamed = [[] for _ in prompts]
+        while hand.scheduler.is_busy:
+            hand.run(1)
+            for tokens, request in zip(streamed, requests, strict=True):
+                tokens += request.poll().tokens
+        assert engine.stats.preemptions and (engine.stats.prompt_tokens, engine.stats.generated_tokens) == (80, 160)
+    for prompt, request, tokens, scores in zip(prompts, requests, streamed, sf.score(hybrid, prompts), strict=True):
+        result = request.result()
+        assert_solo(hybrid, prompt, result, count=40)
+        assert (result.tokens, result.prompt_tokens, result.prompt_logprobs) == (tokens, 20, scores.tolist())
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 3, 12])
+def test_cancelling_leaks_nothing(hybrid, steps):
+    prompt = ids(0, 70).tolist()
+    with by_hand(hybrid) as (engine, hand):
+        engine.submit(prompt[:20], GREEDY, 1), hand.run()
+        request = engine.submit(prompt, GREEDY, 20, ())
+        hand.run(steps)
+        engine.cancel(request), engine.cancel(request), hand.run(1), engine.cancel(request)
+        assert request.result(0).finish_reason == "cancelled"
+        assert_nothing_leaked(hand.scheduler)
+        again = engine.submit(prompt, GREEDY, 5, ())
+        hand.run()
+        assert_solo(hybrid, prompt, again.result(0), count=5)
+
+
+def test_a_snapshot_with_no_room_is_skipped(hybrid):
+    with engine_of(hybrid) as engine:
+        engine._scheduler.memory.held_snapshots |= {0, 1, 2, 3}
+        for _ in range(2):
+            (result,) = engine.generate([ids(0, 30)], GREEDY, 5, ())
+            assert_solo(hybrid, ids(0, 30), result, count=5)
+        assert (engine.stats.snapshots, engine.stats.skipped_snapshots, result.cached_tokens) == (0, 4, 0)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes the drafts of `most` tokens right for as many tokens as each number says. None proposes nothing."""
+
+    def install(truth, rights, most):
+        rights = iter(rights)
+
+        def drafts(known, count, least):
+            right, ahead = next(rights, None), truth[len(known) :][:count]
+            return (
+                [] if right is None else [token if i < right else (token + 1) % VOCAB for i, token in enumerate(ahead)]
+            )
+
+        monkeypatch.setattr(scheduling, "look_up", drafts)
+        monkeypatch.setattr(Backoff, "allowance", lambda self, room: min(room, most))
+
+    return install
+
+
+def test_any_number_of_drafts_may_be_accepted(hybrid, script):
+    prompt, rights = ids(0, 29).tolist(), [0, 1, 2, 3, 4, 3, None, 2, 0, 0, 4]  # the window has wrapped by then
+    with engine_of(hybrid, speculate=4) as engine:
+        script([], [], 0)
+        (plain,) = engine.generate([prompt], GREEDY, 40, ())
+        script(prompt + plain.tokens, rights, 4)
+        (result,) = engine.generate([prompt], GREEDY, 40, (), namespace="again")
+        assert (engine.stats.drafted, engine.stats.accepted) == (40, 19)
+        assert_solo(hybrid, prompt, result, count=40)
+        (longer,) = engine.generate([prompt + result.tokens], GREEDY, 5, (), namespace="again")
+        assert longer.cached_tokens == 64
+        assert_solo(hybrid, prompt + result.tokens, longer, count=5)
+
+
+@pytest.mark.parametrize(("place", "length", "reason"), [(2, 3, "stop"), (5, 5, "length")])
+def test_a_stop_inside_accepted_drafts(chat_folder, dense, script, place, length, reason):
+    tokenizer, prompt = sf.load_tokenizer(chat_folder), [1, 2, 3]
+    sampling = sf.Sampling(0, presence_penalty=20, logit_bias=dict.fromkeys(b"ghijklmn", 50))
+    with engine_of(dense, tokenizer=tokenizer, speculate=6) as engine:
+        script([], [], 0)
+        truth = engine.generate([prompt], sampling, 8)[0].tokens
+        script(prompt + truth, itertools.repeat(6), 6)
+        for stops in {"stop": [truth[place]]}, {"stop_strings": [chr(truth[place])]}:
+            (result,) = engine.generate([prompt], sampling, 5, **stops)
+            assert (result.tokens, result.finish_reason) == (truth[:length], reason)
+            assert result.text == bytes(truth[:place]).decode()
+        assert engine.stats.accepted and engine.stats.generated_tokens == 8 + 2 * length
+
+
+def test_lookup_and_backoff():
+    assert look_up([1, 2, 3, 55296, 9, 2, 3, 7, 1, 2, 3], 2, 2) == [55296, 9]  # the longer match, not the later
+    assert look_up([5, 6, 5, 6], 5, 2) == [5, 6, 5, 6, 5]
+    assert look_up([5, 6, 5, 6], 5, 3) == look_up([1], 5, 2) == []
+    backoff, drafted = Backoff(), 0
+    for _ in range(300):
+        if count := backoff.allowance(8):
+            backoff.record(count, 0)
+            drafted += count
+    assert 5 < drafted < 20
+
+
+def test_top_logprobs_of_prompt_and_reply(dense):
+    prompt = ids(0, 40).tolist()
+    with engine_of(dense) as engine:
+        (result,) = engine.generate([prompt], GREEDY, 3, (), top_logprobs=4, prompt_logprobs=True)
+        (scored,) = engine.generate([prompt], max_new_tokens=0, prompt_logprobs=True)
+    assert (scored.tokens, scored.finish_reason, scored.prompt_logprobs) == ([], "length", result.prompt_logprobs)
+    logits, _ = sf.step(dense, sf.init_state(dense, 1, 48), [prompt + result.tokens[:2]], all_logits=True)
+    expected, found = jax.nn.log_softmax(logits[0]), np.array(result.prompt_top_logprobs[1:] + result.top_logprobs)
+    assert (found[..., 0] == np.argsort(-expected)[:, :4]).all()
+    assert_close(found[..., 1], -np.sort(-expected)[:, :4])
+
+
+def test_nothing_compiles_after_the_warm_up(dense, hybrid, compilations, tmp_path):
+    random = np.random.default_rng(0)
+    for model, options in (dense, {"chunk_size": 40, "max_batch": 5, "draft": dense}), (hybrid, {}):
+        swapped = nudged(model, 0.5)
+        with (
+            engine_of(model, warm_up=True, speculate=4, cache_dir=tmp_path, **options) as engine,
+            compilations() as seen,
+        ):
+            for size in 1, 2, 7, 3, 1, 16:
+                prompts = [ids(random.integers(5), 90)[: random.integers(1, 70)] for _ in range(size)]
+                logprobs = {"top_logprobs": size % 3, "prompt_logprobs": size == 2}
+                engine.generate(prompts, [random_sampling(random) for _ in prompts], size + 9, **logprobs)
+            engine.swap(swapped)
+            engine.generate(prompts)
+            assert engine.stats.disk_tokens and engine.stats.evictions and engine.stats.drafted
+        assert not seen
+
+
+def test_new_weights_never_meet_the_old_cache(hybrid, tmp_path):
+    prompt, new = ids(0, 40).tolist(), jax.tree.map(lambda x: x * 1.25, hybrid)
+    with engine_of(hybrid, cache_dir=tmp_path) as engine:
+        earlier = engine.submit(prompt, GREEDY, 30, ())
+        engine.swap(new)
+        (later,) = engine.generate([prompt], GREEDY, 5, ())
+        with pytest.raises(ValueError, match="differs in its shapes"):
+            engine.swap(hybrid.replace(blocks=hybrid.blocks[1:]))
+    assert later.cached_tokens == 0
+    assert_solo(hybrid, prompt, earlier.result(), count=30)
+    assert_solo(new, prompt, later, count=5)
+
+
+def test_threads_stream_and_leave(chat_folder, dense):
+    tokenizer = sf.load_tokenizer(chat_folder)
+
+    def client(seed):
+        sampling, prompt = sf.Sampling(1, seed=seed), f"client {seed % 3} " * 3
+        request = engine.submit(prompt, sampling, 30, [text.END])
+        parts = list(itertools.islice(stream := engine.stream(request), 1 if seed % 4 == 0 else None))
+        stream.close()
+        return tokenizer.encode(prompt), request.result(60), sampling, parts
+
+    with engine_of(dense, tokenizer=tokenizer) as engine, ThreadPoolExecutor(8) as pool:
+        for prompt, result, sampling, parts in list(pool.map(client, range(24))):
+            assert_solo(dense, prompt, result, sampling, stop=[text.END])
+            if parts[-1].finish_reason:
+                assert "".join(part.text for part in parts) == result.text == tokenizer.decode(result.tokens)
+        assert_nothing_leaked(engine._scheduler)
+    with pytest.raises(RuntimeError, match="closed"):
+        engine.submit("late")
+
+
+def test_one_request_fails_alone_but_a_failed_step_reaches_everyone(dense, monkeypatch):
+    banned = sf.Sampling(logit_bias=dict.fromkeys(range(dense.vocab_size), -np.inf))
+    with engine_of(dense) as engine:
+        good, bad = engine.submit([1, 2], GREEDY, 9, ()), engine.submit([1, 2], banned)
+        with pytest.raises(ValueError, match="No token can be drawn"):
+            bad.result(60)
+        assert_solo(dense, [1, 2], good.result(60), count=9)
+        monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            engine.generate([[1]] * 5)
+        assert not engine.is_alive
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompts": [[1], []]}, "empty"),
+        ({"prompts": [[1], [263]]}, "outside the vocabulary"),
+        ({"prompts": [1, 2]}, "list of prompts"),
+        ({"prompts": ["text"]}, "needs a tokenizer"),
+        ({"stop_strings": ["a"]}, "need a tokenizer"),
+        ({"sampling": sf.Sampling(logit_bias={263: 1})}, "logit_bias"),
+        ({"sampling": sf.Sampling(seed=[1, 2])}, "seed has 2 values"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"top_logprobs": 21}, "at most 20"),
+    ],
+)
+def test_bad_requests_are_refused_before_any_work(dense, arguments, message):
+    with engine_of(dense) as engine:
+        with pytest.raises(ValueError, match=message):
+            engine.generate(**{"prompts": [[1]]} | arguments)
+        assert engine.stats.steps == 0
+
+
+def test_sizes_follow_the_free_memory(dense, monkeypatch):
+    monkeypatch.setattr("scanfold.engine.batching.sizes.spare_memory", lambda: (10**6, 0.5))
+    with sf.Engine(dense, warm_up=False) as engine:
+        assert 4.9e5 < engine.sizes.bytes <= 5e5
+        assert engine.sizes.max_len == engine.sizes.pages * 16
+    with pytest.raises(MemoryError, match="Lower max_len"):
+        sf.Engine(dense, cache_tokens=10**9)
