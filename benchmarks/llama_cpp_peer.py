@@ -13,6 +13,14 @@ CHUNK = 512
 QUIET = lc.llama_log_callback(lambda level, text, data: None)
 
 
+def quantize(source: Path, target: Path, kind: str) -> None:
+    lc.llama_log_set(QUIET, None)
+    options = lc.llama_model_quantize_default_params()
+    options.ftype = getattr(lc, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if lc.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not quantise {source}.")
+
+
 class Peer:
     """One model and one context of `rows` sequences that advance together."""
 
@@ -31,7 +39,7 @@ class Peer:
         self.vocab = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self.model))
         self.length = 0
 
-    def step(self, tokens: np.ndarray) -> np.ndarray:
+    def step(self, tokens: np.ndarray, all_logits: bool = False) -> np.ndarray:
         """Feed [rows, T <= CHUNK] tokens. The logits are a view that the next step overwrites."""
         rows, width = tokens.shape
         batch = self.batch
@@ -39,11 +47,17 @@ class Peer:
         for i, token in enumerate(tokens.ravel().tolist()):
             row, column = divmod(i, width)
             batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, self.length + column, 1, row
-            batch.logits[i] = column == width - 1
+            batch.logits[i] = all_logits or column == width - 1
         if status := lc.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
         self.length += width
-        return np.ctypeslib.as_array(lc.llama_get_logits(self.context), (rows, self.vocab))
+        return np.ctypeslib.as_array(
+            lc.llama_get_logits(self.context), (tokens.size if all_logits else rows, self.vocab)
+        )
+
+    def feed(self, tokens: np.ndarray) -> None:
+        for begin in range(0, tokens.shape[1], CHUNK):
+            self.step(tokens[:, begin : begin + CHUNK])
 
     def save(self, file: Path) -> None:
         if not lc.llama_state_seq_save_file(self.context, bytes(file), 0, (lc.llama_token * 1)(), 0):

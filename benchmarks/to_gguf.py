@@ -13,6 +13,9 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
+from benchmarks.checkpoints import FOLDER, checkpoint
+from benchmarks.llama_cpp_peer import quantize
+
 ARCH = gguf.MODEL_ARCH
 ARCHITECTURES = {"llama": ARCH.LLAMA, "lfm2": ARCH.LFM2, "qwen3_5_text": ARCH.QWEN35}
 Config = dict[str, Any]
@@ -66,12 +69,12 @@ def as_llama_cpp_wants(name: str, weight: np.ndarray, config: Config) -> np.ndar
     return -np.exp(weight) if name.endswith("A_log") else weight
 
 
-def convert(checkpoint: Path, out: Path) -> None:
-    config = json.loads((checkpoint / "config.json").read_text())
+def convert(folder: Path, out: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     tensors = {}
-    for shard in sorted(checkpoint.glob("*.safetensors")):
+    for shard in sorted(folder.glob("*.safetensors")):
         for name, weight in load_file(shard).items():
             known_as = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
             target = names.get_name(known_as, try_suffixes=(".weight", ".bias"))
@@ -88,3 +91,15 @@ def convert(checkpoint: Path, out: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def converted(name: str, kind: str = "BF16") -> Path:
+    """A benchmark model's file. "Q8_0" and "Q4_0" are made by llama.cpp's own quantiser, with its defaults."""
+    if not (file := FOLDER / f"{name}-{kind}.gguf").exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        if kind == "BF16":
+            convert(checkpoint(name), partial := file.with_suffix(".partial"))
+        else:
+            quantize(converted(name), partial := file.with_suffix(".partial"), kind)
+        partial.rename(file)
+    return file
