@@ -45,6 +45,10 @@ set(BASELINE_LANES 4 CACHE STRING "Wider lanes test the shapes of AVX-512 on any
 add_kernels(baseline ${BASELINE_LANES})  # SSE2 on x86, NEON on Arm
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 8 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_kernels(avx512 16 ${AVX512})
+  add_kernels(avx512dot 16 ${AVX512} -mavx512vnni -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")  # Apple's baseline has these instructions already
+  add_kernels(dotprod 4 -march=armv8.2-a+dotprod)
 endif()
 install(FILES ${SOURCE}/package.py DESTINATION _scanfold_native RENAME __init__.py)

@@ -1,90 +1,142 @@
-"""scanfold beside llama.cpp, on the same bfloat16 weights and threads: python -m benchmarks.cpu"""
+"""scanfold beside llama.cpp, on the same weights and threads: python -m benchmarks.cpu"""
 
 import argparse
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 import scanfold as sf
 from benchmarks import machine, to_gguf
-from benchmarks.checkpoints import FOLDER, PUBLISHED, SIZED, checkpoint
+from benchmarks.checkpoints import PUBLISHED, SIZED, checkpoint
 from benchmarks.llama_cpp_peer import Peer
 from scanfold.cache.names import nbytes
-from scanfold.engine.speed import CASES, Case, in_generate, in_step_loop
+from scanfold.cache.prefix import split_parts
+from scanfold.engine.lora import linears
+from scanfold.engine.speed import Case, in_generate
 
-MEMORY_PROBE = """
-import sys, jax, scanfold as sf
-from scanfold.cache.names import nbytes
-model = sf.load(sys.argv[1])
-out = sf.generate(model, sf.init_state(model, 1, 1024), [[1] * 512], stop=(), donate=True)
-jax.block_until_ready(out)
-print(nbytes(model), nbytes(out.state))
-"""
+DECODE, PREFILL = Case(1, 16, 1, 32), Case(1, 0, 512, 1)
+BOTH = {"decode": DECODE, "prefill": PREFILL}
+TABLE = {  # our format: theirs, and the cases
+    "bfloat16": ("BF16", BOTH | {"decode, batch 8": Case(8, 16, 1, 16), "decode after 4,096": Case(1, 4096, 1, 24)}),
+    "int8": ("Q8_0", BOTH),
+    "int4": ("Q4_0", BOTH),
+}
 
 
-def in_llama_cpp(peer: Peer, case: Case) -> float:
+class Line(NamedTuple):
+    ours: float  # tokens a second
+    theirs: float
+    bytes: float  # that we must move for each token
+    operations: float  # of the products with weights
+
+
+def ours(model: sf.layers.Model, case: Case, max_len: int) -> Callable[[], float]:
+    """Each round of a decode goes on from the last, on both sides."""
+    if not case.seen:
+        return functools.partial(in_generate, model, case, max_len)
+    states = [
+        sf.step(model, sf.init_state(model, case.rows, max_len), case.tokens(model.vocab_size)[0], donate=True)[1]
+    ]
+
+    def decode() -> None:
+        out = sf.generate(model, states.pop(), None, None, case.calls, sf.Sampling(0), stop=(), donate=True)
+        states.append(jax.block_until_ready(out.state))
+
+    jax.block_until_ready(states)
+    return lambda: case.total / machine.seconds(decode)
+
+
+def theirs(peer: Peer, case: Case) -> Callable[[], float]:
     context, tokens = case.tokens(peer.vocab)
-    peer.reset()
-    if case.seen:
-        peer.step(context)
-    return case.total / machine.seconds(lambda: [peer.step(tokens) for _ in range(case.calls)])
+    peer.feed(context)
+
+    def speed() -> float:
+        if not case.seen:
+            peer.reset()
+        return case.total / machine.seconds(lambda: [peer.step(tokens) for _ in range(case.calls)])
+
+    return speed
 
 
 def check_agreement(model: sf.layers.Model, peer: Peer) -> None:
     """A ratio means nothing unless both sides compute the same model."""
     tokens = np.arange(100, 132)[None]
-    peer.reset()
-    ours, theirs = sf.step(model, sf.init_state(model, 1, 32), tokens)[0], peer.step(tokens)
-    if (correlation := np.corrcoef(ours[0], theirs[0])[0, 1]) < 0.99:
+    logits = sf.step(model, sf.init_state(model, 1, 32), tokens)[0]
+    if (correlation := np.corrcoef(logits[0], peer.step(tokens)[0])[0, 1]) < 0.99:
         raise RuntimeError(f"The two engines disagree: their logits correlate at {correlation:.3f}.")
+    peer.close()
 
 
-def report(name: str, threads: int, rounds: int, bandwidth: float, memory: list[float]) -> None:
-    folder, file = checkpoint(name), FOLDER / f"{name}.gguf"
-    if not file.exists():
-        to_gguf.convert(folder, file)
-    model = sf.load(folder, dtype="bfloat16", kernels="native")
-    peers = [Peer(file, 1, 1024, threads, flash) for flash in (True, False)]
-    check_agreement(model, peers[0])
-    print(f"\n{name}, {model.kernels}, tokens a second\n{'':22}  scanfold  llama.cpp  ratio  bandwidth")
-    for title, case in CASES.items():
-        runs: dict[str, Callable[[], float]] = {
-            "generate": functools.partial(in_generate, model, case, 1024),
-            "flash": functools.partial(in_llama_cpp, peers[0], case),
-            "step loop": functools.partial(in_step_loop, model, case, 1024),
-            "no flash": functools.partial(in_llama_cpp, peers[1], case),
-        }
-        best = machine.best_of(runs, rounds + 1)  # the first round compiles
-        peer = max(best.pop("flash"), best.pop("no flash"))
-        for way, speed in best.items():
-            share = f"{speed * nbytes(model) / bandwidth:11.0%}" if case.width == 1 else ""
-            print(f"{title + ', ' + way:22}{speed:10.1f}{peer:11.1f}{speed / peer:7.2f}{share}", flush=True)
-    for peer_model in peers:
-        peer_model.close()
+def measure(model: sf.layers.Model, file: Path, case: Case, threads: int, rounds: int) -> Line:
+    max_len = case.seen + 768
+    peers = {flash: Peer(file, case.rows, max_len, threads, flash) for flash in (True, False)}
+    runs = {"ours": ours(model, case, max_len)} | {flash: theirs(peer, case) for flash, peer in peers.items()}
+    first = machine.best_of(runs, 1)  # which compiles, and settles flash attention unless that is close
+    runs = {
+        way: run for way, run in runs.items() if way == "ours" or first[way] > 0.85 * max(first[True], first[False])
+    }
+    speed, *others = machine.best_of(runs, rounds).values()
+    for peer in peers.values():
+        peer.close()
 
-    best = machine.best_of(
-        {n: functools.partial(in_generate, model, CASES["decode"], n) for n in (512, 8192)}, rounds + 1
+    pools, slotted = split_parts(jax.eval_shape(lambda: sf.init_state(model, 1, max(case.seen, 16))))
+    moved = nbytes(model) / (case.rows * case.width) + (nbytes(pools) + 2 * nbytes(slotted)) / case.width
+    sizes = {name: 2 * linear.inputs * linear.outputs for name, linear in linears(model).items() if name != "embedding"}
+    return Line(
+        speed, max(*others, first[True], first[False]), moved, sizes.pop("head") / case.width + sum(sizes.values())
     )
-    print(f"decode at max_len 8192 runs at {best[8192] / best[512]:.2f} times the speed at 512")
-    peak, weights, state = (size / 1e6 for size in memory)
-    print(f"peak memory {peak:.0f} MB, for {weights:.0f} MB of weights and {state:.0f} MB of state")
+
+
+def draw(lines: dict[tuple[str, str], Line], file: Path) -> None:
+    from matplotlib import pyplot
+
+    models, titles = (list(dict.fromkeys(names)) for names in zip(*lines, strict=True))
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "scanfold"})
+    figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
+    for index, model in enumerate(models):
+        ratios = [lines[model, title].ours / lines[model, title].theirs for title in titles]
+        places = np.arange(len(titles)) + 0.27 * (index - len(models) / 2 + 0.5)
+        axes.bar_label(axes.barh(places, ratios, 0.27, label=model), fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(titles)), titles)
+    axes.set_xlabel("scanfold's speed as a multiple of llama.cpp's")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+    axes.legend(frameon=False)
+    figure.savefig(file, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"default: {' '.join([*PUBLISHED, *SIZED])}")
+    parser.add_argument("models", nargs="*", default=[*PUBLISHED, *SIZED])
+    parser.add_argument("--formats", nargs="+", choices=TABLE, default=list(TABLE))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to draw the ratios, as .svg or .png")
     args = parser.parse_args()
     os.environ["SCANFOLD_THREADS"] = str(args.threads)
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    bandwidth = machine.bandwidth(args.threads)
-    print(f"jax {jax.__version__}, {args.threads} threads, measured memory bandwidth {bandwidth / 1e9:.1f} GB/s")
-    for name in args.models or [*PUBLISHED, *SIZED]:
-        report(name, args.threads, args.rounds, bandwidth, machine.peak_memory(MEMORY_PROBE, str(checkpoint(name))))
+    bandwidth, peaks, lines = machine.bandwidth(args.threads), machine.arithmetic(args.threads), {}
+    print(f"jax {jax.__version__}, {args.threads} threads, {bandwidth / 1e9:.1f} GB/s", end=", ")
+    print(", ".join(f"{peak / 1e9:.0f} billion {name} operations a second" for name, peak in peaks.items()))
+    print("\n| Model | Case | scanfold | llama.cpp | Ratio | Bandwidth | Arithmetic |\n|---|---|---|---|---|---|---|")
+    for name in args.models:
+        for form in args.formats:
+            model = sf.load(checkpoint(name), "bfloat16", None if form == "bfloat16" else form, "native")
+            file, peak = to_gguf.converted(name, TABLE[form][0]), peaks[form if form in peaks else "int8"]
+            if form == "bfloat16":
+                check_agreement(model, Peer(file, 1, 512, args.threads))
+            for title, case in TABLE[form][1].items():
+                lines[name, f"{form} {title}"] = line = measure(model, file, case, args.threads, args.rounds)
+                speeds = f"{line.ours:.1f} | {line.theirs:.1f} | {line.ours / line.theirs:.2f}"
+                shares = f"{line.ours * line.bytes / bandwidth:.0%} | {line.ours * line.operations / peak:.0%}"
+                print(f"| {name} | {form} {title} | {speeds} | {shares} |", flush=True)
+    if args.chart:
+        draw(lines, args.chart)
 
 
 if __name__ == "__main__":

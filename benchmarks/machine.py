@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +37,15 @@ def bandwidth(threads: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
         runs = [lambda: list(pool.map(np.max, blocks)), lambda: [block @ vector for block in blocks]]
         return sum(block.nbytes for block in blocks) / min(seconds(run) for run in runs for _ in range(5))
+
+
+def arithmetic(threads: int) -> dict[str, float]:
+    """Operations a second on so many cores at once, by the type of the operands."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
+        program = Path(folder, "peak")
+        subprocess.run(["cc", "-O2", "-march=native", Path(__file__).with_name("peak.c"), "-o", program], check=True)
+        rounds = [list(pool.map(lambda _: subprocess.check_output(program).split(), range(threads))) for _ in range(3)]
+    return dict(zip(("float32", "bfloat16", "int8"), np.array(rounds, float).sum(axis=1).max(axis=0), strict=True))
 
 
 PRINT_PEAK = """

@@ -54,6 +54,12 @@ class Size:
     page_size: int
     drafts: int  # unsettled tokens that a sequence may hold
     dtype: DTypeLike  # of keys and values
+    int8: bool = False  # attention keeps them as 8-bit records instead
+
+    @property
+    def of_records(self) -> Size:
+        """For the pools of attention."""
+        return dataclasses.replace(self, dtype=jnp.uint8) if self.int8 else self
 
 
 class Rows(struct.PyTreeNode):

@@ -7,6 +7,7 @@ from flax import struct
 from jax import Array
 
 from scanfold.cache.batch import Batch, Size
+from scanfold.cache.records import encode
 
 
 class Paged(struct.PyTreeNode):
@@ -40,7 +41,8 @@ def write(pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:
     `pool` is `[pages, page, width]`. Channels that the parts do not fill, and negative entries, are left alone.
     """
     pages, page_size, width = pool.shape
-    record = jnp.concatenate(parts, axis=-1).astype(pool.dtype)
+    record = jnp.concatenate(parts, axis=-1)
+    record = encode(record) if pool.dtype == jnp.uint8 else record.astype(pool.dtype)
     # Skipped tokens point past the end, because -1 would wrap around and overwrite the last page.
     page, offset = jnp.where(entries < 0, pages, entries // page_size), entries % page_size
     tokens, heads, filled = record.shape

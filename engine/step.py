@@ -45,7 +45,9 @@ def init_state(
     batch, max_len = whole_number("batch", batch, 1), whole_number("max_len", max_len, 1)
     page_size, drafts = whole_number("page_size", page_size, 1), whole_number("drafts", drafts)
     fixed = pool_pages(cache_tokens, page_size)
-    size = Size(batch, max_len, fixed or batch * -(-max_len // page_size), page_size, drafts, model.dtype)
+    size = Size(
+        batch, max_len, fixed or batch * -(-max_len // page_size), page_size, drafts, model.dtype, bool(model.kv_dtype)
+    )
     return _empty(model, size, fixed)
 
 
@@ -73,7 +75,7 @@ def _empty(model: Model, size: Size, fixed_pages: int | None) -> State:
 
 def check_made_for(model: Model, state: State) -> None:
     """This runs while tracing, so it costs a compiled step nothing."""
-    size = Size(1, state.max_len, 1, state.max_len, state.drafts, model.dtype)
+    size = Size(1, state.max_len, 1, state.max_len, state.drafts, model.dtype, bool(model.kv_dtype))
     if layout(state) != layout(_empty.eval_shape(model, size, None)):
         raise ValueError("This state was made for another model or dtype. Make one with init_state(model, ...).")
 

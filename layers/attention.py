@@ -10,6 +10,7 @@ from jax import Array
 
 from scanfold.cache.batch import Batch, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
+from scanfold.cache.records import record_width
 from scanfold.cache.ring import Ring, resize
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
@@ -53,7 +54,9 @@ class Attention(Layer):
         return cls(project, Linear.init(second, heads * size, embed), size, rope, window, sinks=logits)
 
     def init_state(self, size: Size) -> Paged | Ring:
-        width = self.project.width("k") + self.project.width("v")
+        size, (keys, values) = size.of_records, map(self.project.width, "kv")
+        heads = keys // self.head_size
+        width = heads * record_width((keys + values) // heads, size.dtype)
         return Ring.init(size, width, self.window) if self.window else Paged.init(size, width)
 
     def __call__(self, x: Array, state: Paged | Ring, batch: Batch) -> tuple[Array, Paged | Ring]:

@@ -11,6 +11,7 @@ from jax import Array
 
 from scanfold.cache.batch import Batch, Rows, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
+from scanfold.cache.records import record_width
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -114,8 +115,8 @@ class MLA(Layer):
 
     def init_state(self, size: Size) -> tuple[Paged, ...]:
         """The latents, and then the indexer's keys if it has one."""
-        width = self.project.rank + self.project.rotary
-        latents = Paged.init(size, round_up(width, self.kernels.pool_multiple))
+        width = record_width(self.project.rank + self.project.rotary, size.of_records.dtype)
+        latents = Paged.init(size.of_records, width if size.int8 else round_up(width, self.kernels.pool_multiple))
         return (latents, Paged.init(size, self.indexer.project.width("k"))) if self.indexer else (latents,)
 
     def __call__(self, x: Array, state: tuple[Paged, ...], batch: Batch) -> tuple[Array, tuple[Paged, ...]]:

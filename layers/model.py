@@ -30,6 +30,7 @@ class Model(Layer):
     embed_scale: float | None = static(default=None)
     logit_cap: float | None = static(default=None)
     dtype: str = static(default="float32")  # of the matrices and of cached keys and values
+    kv_dtype: str | None = static(default=None, kw_only=True)  # "int8" for keys and values in 8 bits
     eos_ids: tuple[int, ...] = static(default=())
     context: int | None = static(default=None)  # the length that it was trained for
 

@@ -6,6 +6,7 @@ from jax import Array
 
 from scanfold.cache.batch import Batch, where
 from scanfold.cache.paged import locate
+from scanfold.cache.records import decode
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.kernels.reference.linear import product
 
@@ -31,7 +32,7 @@ def tap_pattern(
     held = jnp.where((key < end) & (key >= end - table.shape[1] * page_size), key, -1)
     entries = locate(table, jnp.arange(len(table))[:, None], held, page_size)
     records = where(entries >= 0, pool[entries // page_size, entries % page_size], 0)
-    records = records.reshape(*entries.shape, reading.kv_heads, -1)
+    records = decode(records.reshape(*entries.shape, reading.kv_heads, -1))
 
     def by_kv_head(x: Array) -> Array:
         return rows.spread(x.reshape(tokens, reading.kv_heads, -1, x.shape[-1]))

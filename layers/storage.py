@@ -1,6 +1,8 @@
 """Bringing a matrix from disk into the form in which it is used."""
 
 import math
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +11,16 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix
+from scanfold.layers.kernels.quantized import BLOCK, quantize
 from scanfold.layers.stored import Stored
 
 READ_ELEMENTS = 1 << 22  # read from disk at a time
+RUN_ELEMENTS = 1 << 17  # quantised at a time
+ARENA_BYTES = 1 << 25
 
 
 def store(weight: Matrix, dtype: DTypeLike, panel: int) -> Matrix:
-    """The matrix on the device, in panels unless `panel` is 0. Floats take `dtype`; FP8 and MXFP4 stay as they are."""
+    """The matrix on the device, in panels unless `panel` is 0. Floats take `dtype`; codes stay as they are."""
     pack, pack_scales = weight.packers(panel) if panel else (lambda x: x, lambda x: x)
     floats = weight.scales is None
 
@@ -26,6 +31,36 @@ def store(weight: Matrix, dtype: DTypeLike, panel: int) -> Matrix:
     return weight.unpack().map(lambda x: _arranged(x, values), lambda x: _arranged(x, pack_scales), **changes)
 
 
+def quantized(weight: Matrix, bits: int) -> Matrix:
+    """The matrix in integer codes, unpacked. One on disk is read a slice at a time, and is never whole as floats."""
+    if weight.bits == bits:
+        return weight
+    if not isinstance(weight.values, Stored):
+        values, scales = quantize(weight.dense(), bits)
+        return Matrix(values, weight.shape, scales, BLOCK, bits=bits)
+    source, step = expanded(weight), _rows_at_once(weight.values)
+    shapes = jax.eval_shape(lambda x: quantize(x, bits), jax.ShapeDtypeStruct(source.shape, source.dtype))
+    values, scales = (np.empty(x.shape, x.dtype) for x in shapes)
+    for begin in range(0, len(values), step):
+        piece = slice(begin, min(begin + step, len(values)))
+        values[piece], scales[piece] = _quantize_in_runs(source.read(piece.start, piece.stop), bits)
+    return Matrix(Stored.of(values), weight.shape, Stored.of(scales), BLOCK, bits=bits)
+
+
+def _quantize_in_runs(weight: np.ndarray, bits: int) -> list[np.ndarray]:
+    """In runs of one size, which compile once and stay in the CPU's cache."""
+    *lead, inputs = weight.shape
+    flat = np.pad(weight, [(0, 0)] * len(lead) + [(0, -inputs % BLOCK)]).ravel()
+    runs = [quantize(run, bits) for run in np.pad(flat, (0, -len(flat) % RUN_ELEMENTS)).reshape(-1, RUN_ELEMENTS)]
+    sizes = len(flat) * bits // 8, len(flat) // BLOCK
+    return [np.concatenate(x)[:size].reshape(*lead, -1) for x, size in zip(zip(*runs, strict=True), sizes, strict=True)]
+
+
+def _rows_at_once(source: Stored) -> int:
+    least = TILE_PANEL if len(source.shape) == 2 else 1  # whole panels of either kind
+    return least * max(1, READ_ELEMENTS // (least * math.prod(source.shape[1:])))
+
+
 def expanded(weight: Matrix) -> Stored:
     """An unprepared matrix as a stored float tensor, for a use that its quantised form cannot serve."""
     if weight.scales is None:
@@ -34,7 +69,7 @@ def expanded(weight: Matrix) -> Stored:
     def read(begin: int, end: int) -> np.ndarray:
         return np.asarray(weight.map(lambda x: x.read(begin, end)).dense())
 
-    return Stored(weight.shape, np.dtype(np.float32), read)
+    return Stored((*weight.groups, *weight.shape), np.dtype(np.float32), read)
 
 
 def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
@@ -42,9 +77,7 @@ def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
         return jax.device_put(arrange(jax.numpy.array(source) if isinstance(source, np.ndarray) else source))
     result = jax.eval_shape(arrange, jax.ShapeDtypeStruct(source.shape, source.dtype))
     values, filled = _aligned(result.shape, result.dtype), 0
-    least = TILE_PANEL if len(source.shape) == 2 else 1  # whole panels of either kind
-    rows = least * max(1, READ_ELEMENTS // (least * math.prod(source.shape[1:])))
-    for begin in range(0, source.shape[0], rows):
+    for begin in range(0, source.shape[0], rows := _rows_at_once(source)):
         piece = arrange(source.read(begin, min(begin + rows, source.shape[0])))
         target = values[filled : filled + len(piece)]
         if piece.shape[-1] * piece.itemsize == 4 and piece.strides[-1] == piece.itemsize:
@@ -54,8 +87,23 @@ def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
     return jax.device_put(values)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that JAX's CPU back end adopts without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+class _Arena(threading.local):
+    """Empty arrays that JAX's CPU back end adopts without a copy.
+
+    Small ones are cut from larger ones, because only for those does NumPy ask for huge pages, which read faster.
+    """
+
+    spare: Callable[[], np.ndarray | None] = staticmethod(lambda: None)  # a weak reference, so that it can be freed
+    used = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size, memory = math.prod(shape) * dtype.itemsize, self.spare()
+        if memory is None or self.used + size + 64 > len(memory):
+            memory = np.empty(max(size + 64, ARENA_BYTES), np.uint8)
+            self.spare, self.used = weakref.ref(memory), 0
+        begin = self.used + -(memory.ctypes.data + self.used) % 64
+        self.used = begin + size
+        return memory[begin : self.used].view(dtype).reshape(shape)
+
+
+_aligned = _Arena().empty

@@ -21,6 +21,10 @@ class Stored:
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray]  # rows [begin, end)
 
+    @classmethod
+    def of(cls, array: np.ndarray) -> Stored:
+        return cls(array.shape, array.dtype, lambda begin, end: array[begin:end])
+
     def whole(self) -> np.ndarray:
         return self.read(0, self.shape[0])
 

@@ -71,16 +71,20 @@ def load(
     kernels: str | Kernels = "auto",
     mesh: jax.sharding.Mesh | None = None,
     exact: bool = False,
+    *,
+    kv_dtype: str | None = None,
 ) -> Model:
     """A model, as a pytree, from a name on the Hugging Face hub or a folder of safetensors.
 
     Args:
         dtype: "float32", "bfloat16" or "float16", for weights and KV. Residuals and recurrent state are float32.
             The default is the checkpoint's, but float32 for the plain JAX kernels on a CPU.
+        quantize: "int8" or "int4" for the matrices, which are converted as they are read.
         kernels: "auto", "reference", "native" or "pallas". A named choice raises if it cannot run.
         exact: asks an accelerator for the same bits however a token is computed, which native kernels always give.
+        kv_dtype: "int8" keeps keys and values in 8.5 bits each.
     """
-    check_options(quantize, mesh)
+    check_options(quantize, kv_dtype, mesh)
     dtype = None if dtype is None else dtype_name(dtype)
     choose_kernels(kernels, exact)  # a choice that cannot run is refused before any download
     source = Source(name_or_folder)
@@ -94,4 +98,4 @@ def load(
         eos_ids=tuple(token for token in eos_ids(source) if token < model.vocab_size),
         context=config.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None,
     )
-    return prepare(model, dtype, quantize, kernels, mesh, exact)
+    return prepare(model, dtype, quantize, kernels, mesh, exact, kv_dtype=kv_dtype)

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from scanfold.cache.checks import is_traced
+from scanfold.cache.checks import check_choice, is_traced
 from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels, choose_kernels
 from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels.quantized import BITS
 from scanfold.layers.layer import with_kernels
-from scanfold.layers.storage import store
+from scanfold.layers.storage import quantized, store
 
 DTYPES = ("float32", "bfloat16", "float16")
+KEPT_AS_FLOATS = {"lora", "router", "shared_gate", "positions"}  # they are small, and an error in them costs much
 
 
 def dtype_name(dtype: DTypeLike) -> str:
@@ -23,10 +25,11 @@ def dtype_name(dtype: DTypeLike) -> str:
     return name
 
 
-def check_options(quantize: str | None, mesh: jax.sharding.Mesh | None) -> None:
-    for name, value in (("quantize", quantize), ("mesh", mesh)):
-        if value is not None:
-            raise ValueError(f"This release does not support {name}={value!r}. Leave it out.")
+def check_options(quantize: str | None, kv_dtype: str | None, mesh: jax.sharding.Mesh | None) -> None:
+    check_choice("quantize", quantize, (*BITS, None))
+    check_choice("kv_dtype", kv_dtype, ("int8", None))
+    if mesh is not None:
+        raise ValueError(f"This release does not support mesh={mesh!r}. Leave it out.")
 
 
 def prepare(
@@ -36,26 +39,31 @@ def prepare(
     kernels: str | Kernels = "auto",
     mesh: jax.sharding.Mesh | None = None,
     exact: bool = False,
+    *,
+    kv_dtype: str | None = None,
 ) -> Model:
     """The second half of `load`, for a model assembled from `scanfold.layers` or one that is already prepared.
 
     Matrices take `dtype`; adapters, and vectors such as norm scales, are always float32. It is differentiable, so a
     loss can cast float32 master weights to the dtype that the sampler uses.
     """
-    check_options(quantize, mesh)
+    check_options(quantize, kv_dtype := kv_dtype or model.kv_dtype, mesh)
     chosen = choose_kernels(kernels, exact)
+    if kv_dtype and getattr(chosen, "exact", False):
+        raise ValueError("On an accelerator, exact=True does not cover an int8 KV cache. Leave out one of the two.")
     # XLA's own bfloat16 on a CPU can be 8 times slower than its float32.
     plain_cpu = chosen == Kernels() or getattr(chosen, "interpret", False)
     name = dtype_name(dtype if dtype is not None else "float32" if plain_cpu else model.dtype)
 
     def place(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, Matrix):
-            is_adapter = jax.tree_util.GetAttrKey("lora") in path
-            return store(leaf, jnp.dtype("float32" if is_adapter else name), chosen.panel(leaf))
+            owners = {getattr(key, "name", None) for key in path}
+            leaf = quantized(leaf, BITS[quantize]) if quantize and not owners & KEPT_AS_FLOATS else leaf
+            return store(leaf, jnp.dtype("float32" if "lora" in owners else name), chosen.panel(leaf))
         return jax.device_put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
 
     model = jax.tree.map_with_path(place, model, is_leaf=lambda x: isinstance(x, Matrix))
-    model = with_kernels(model, chosen).replace(dtype=name)
+    model = with_kernels(model, chosen).replace(dtype=name, kv_dtype=kv_dtype)
     if chosen.name == "pallas" and isinstance(kernels, str) and jax.default_backend() != "cpu" and not is_traced(model):
         from scanfold.engine.models.verify import verified  # it imports Pallas
 

@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Rows
+from scanfold.cache.records import GROUP
 from scanfold.layers.kernels import library
 from scanfold.layers.kernels.matrix import PANEL, Matrix, word_steps
 from scanfold.layers.kernels.plain import Kernels
+from scanfold.layers.kernels.quantized import BLOCK
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.kernels.reference.draw import Options
 from scanfold.layers.kernels.reference.experts import Routing
@@ -25,6 +27,7 @@ from scanfold.layers.kernels.reference.rowwise import ACTIVATIONS
 from scanfold.layers.kernels.twin import twin_of
 
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+POOLS, FP8 = (*FLOATS, jnp.uint8), jnp.float8_e4m3fn
 
 
 def require(condition: bool, problem: str) -> None:
@@ -55,14 +58,24 @@ def result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
 def panels(weight: Matrix, *groups: int | None) -> tuple[Array, Array | None]:
     """The values and the scales."""
     (outputs, inputs), packed = weight.shape, weight.pack(PANEL)
-    mxfp4, steps = packed.values.dtype == jnp.uint8, word_steps(packed.values.dtype)
-    count, words = -(-outputs // PANEL), -(-inputs // (steps * (1 + mxfp4)))
+    steps = word_steps(packed.values.dtype)
+    shape = *groups, -(-outputs // PANEL), -(-weight.columns // steps), PANEL, steps
     if packed.scales is None:
-        return checked(packed.values, *groups, count, words, PANEL, steps, dtypes=FLOATS), None
-    require(weight.block.bit_count() == 1 and weight.block >= 4 * (1 + mxfp4), f"blocks of {weight.block} inputs")
-    values = checked(packed.values, *groups, count, words, PANEL, steps, dtypes=(jnp.float8_e4m3fn, jnp.uint8))
-    shape = *values.shape[:-3], -(-inputs // weight.block), PANEL, 1
-    return values, checked(packed.scales, *shape, dtypes=(jnp.uint8 if mxfp4 else jnp.float32,))
+        require(not weight.bits, "integers with no scales")
+        return checked(packed.values, *shape, dtypes=FLOATS), None
+    whole = weight.block == BLOCK if weight.bits else weight.block.bit_count() == 1 and weight.span >= 4
+    require(
+        whole and weight.bits in (0, 4, 8) and inputs <= weight.columns * weight.halves, f"blocks of {weight.block}"
+    )
+    types = (jnp.uint8, jnp.bfloat16) if weight.bits else (jnp.uint8,) * 2 if weight.is_mxfp4 else (FP8, jnp.float32)
+    values = checked(packed.values, *shape, dtypes=types[:1])
+    return values, checked(packed.scales, *values.shape[:-3], -(-inputs // weight.block), PANEL, 1, dtypes=types[1:])
+
+
+def channels_in(pool: Array, heads: int) -> int:
+    """How many each head's record holds."""
+    width = pool.shape[-1] // heads
+    return width // (GROUP + 1) * GROUP if pool.dtype == jnp.uint8 else width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +124,9 @@ class NativeKernels(Kernels):
         )
         operands = checked(x, None, inputs), *panels(weight, *stack), checked(bias, *stack, outputs), ints(groups, rows)
         kernel = "matmul" if groups is None else "grouped_matmul"
-        return self._call(kernel, operands, [result(rows, width) for width in widths], weight.block.bit_length() - 1)
+        return self._call(
+            kernel, operands, [result(rows, width) for width in widths], weight.block.bit_length() - 1, weight.bits
+        )
 
     @twin_of(Kernels.matmul)
     def matmul(self, x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...]) -> tuple[Array, ...]:
@@ -132,8 +147,10 @@ class NativeKernels(Kernels):
 
     @twin_of(Kernels.lookup)
     def lookup(self, ids: Array, weight: Matrix) -> Array:
-        require(weight.scales is None, "a quantised embedding")
-        return self._call("lookup", (ints(ids, None), *panels(weight)), [result(len(ids), weight.shape[1])])[0]
+        require(weight.scales is None or weight.bits > 0, "an embedding in FP8 or MXFP4")
+        return self._call(
+            "lookup", (ints(ids, None), *panels(weight)), [result(len(ids), weight.shape[1])], weight.bits
+        )[0]
 
     @twin_of(Kernels.route)
     def route(self, logits: Array, bias: Array | None, *, routing: Routing) -> tuple[Array, Array]:
@@ -188,8 +205,8 @@ class NativeKernels(Kernels):
     @twin_of(Kernels.write)
     def write(self, pool: Array, entries: Array, parts: tuple[Array, ...]) -> Array:
         tokens, heads, _ = parts[0].shape
-        require(len(parts) < 8 and sum(x.shape[-1] for x in parts) * heads <= pool.shape[-1], "too narrow a pool")
-        operands = [checked(pool, None, None, None, dtypes=FLOATS), ints(entries, tokens)]
+        require(len(parts) < 8 and sum(x.shape[-1] for x in parts) <= channels_in(pool, heads), "too narrow a pool")
+        operands = [checked(pool, None, None, None, dtypes=POOLS), ints(entries, tokens)]
         return self._call("write", operands + [checked(x, tokens, heads, None) for x in parts], [], updates=0)[0]
 
     @twin_of(Kernels.copy_pages)
@@ -205,11 +222,13 @@ class NativeKernels(Kernels):
         tokens, heads, key_size = q.shape
         kv_heads, value_end = reading.kv_heads, reading.value_offset + reading.value_size
         require(heads % kv_heads == 0 and reading.value_offset >= 0, f"{heads} query heads for {reading}")
-        require(kv_heads * key_size <= keys.shape[-1] and kv_heads * value_end <= values.shape[-1], "too narrow a pool")
+        require(
+            key_size <= channels_in(keys, kv_heads) and value_end <= channels_in(values, kv_heads), "too narrow a pool"
+        )
         require(keys.size > 0 and table.shape[-1] > 0, "an empty pool or table")
         operands = (
             checked(q, *q.shape),
-            checked(keys, None, None, None, dtypes=FLOATS),
+            checked(keys, None, None, None, dtypes=POOLS),
             checked(values, *keys.shape[:2], None, dtypes=(keys.dtype,)),
             ints(table, len(rows.count), None),
             *fields(rows),

@@ -11,7 +11,8 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from scanfold.cache.batch import static
+from scanfold.cache.batch import round_up, static
+from scanfold.layers.kernels.quantized import levels
 
 PANEL = 32  # outputs side by side for the native matmul; kPanel in csrc/tile.h
 TILE_PANEL = 128  # and for the Pallas one, where it is a TPU's lane count
@@ -66,8 +67,9 @@ class Matrix(struct.PyTreeNode):
     """A logical `[out, in]` matrix, or a stack of them, `[groups, out, in]`.
 
     With `scales`, each run of `block` inputs is multiplied by its scale. The values are then float8_e4m3fn with float32
-    scales, or MXFP4: two codes a byte, low half first, with exponents for scales. Packing in panels only moves values,
-    so a float matrix stays an ordinary trainable leaf. Until `prepare`, the leaves may be `Stored` tensors.
+    scales; MXFP4, two codes a byte, low half first, with exponents for scales; or the codes of quantized.py. Packing in
+    panels only moves values, so a float matrix stays an ordinary trainable leaf. Until `prepare`, the leaves may be
+    `Stored` tensors.
     """
 
     values: Any
@@ -76,6 +78,7 @@ class Matrix(struct.PyTreeNode):
     block: int = static(default=0)
     panel: int = static(default=0)  # outputs in a panel, or 0 if it is not packed
     decodes_to: str = static(default="float32")  # for the products of an accelerator, if it has scales
+    bits: int = static(default=0)  # of each integer code, or 0 for floats of any size
 
     @property
     def groups(self) -> tuple[int, ...]:
@@ -86,9 +89,19 @@ class Matrix(struct.PyTreeNode):
         return self.scales is not None and self.scales.dtype == jnp.uint8
 
     @property
+    def halves(self) -> int:
+        """How many inputs share a stored value."""
+        return 2 if self.is_mxfp4 or self.bits == 4 else 1
+
+    @property
     def span(self) -> int:
         """How many stored columns share a scale."""
-        return max(self.block // (1 + self.is_mxfp4), 1)
+        return max(self.block // self.halves, 1)
+
+    @property
+    def columns(self) -> int:
+        """Of the unpacked values."""
+        return (round_up(self.shape[1], self.block) if self.bits else self.shape[1]) // self.halves
 
     @property
     def compute_dtype(self) -> np.dtype:
@@ -117,9 +130,9 @@ class Matrix(struct.PyTreeNode):
         if not self.panel:
             return self
         outputs, inputs = self.shape
-        dtype = jnp.float8_e4m3fn if self.scales is not None and not self.is_mxfp4 else self.values.dtype
+        dtype = jnp.float8_e4m3fn if self.block and not (self.is_mxfp4 or self.bits) else self.values.dtype
         return self.map(
-            lambda x: from_panels(x, self.panel, outputs, inputs // (1 + self.is_mxfp4)).view(dtype),
+            lambda x: from_panels(x, self.panel, outputs, self.columns).view(dtype),
             lambda x: from_panels(x, self.panel, outputs, -(-inputs // self.block)),
             panel=0,
         )
@@ -130,9 +143,21 @@ class Matrix(struct.PyTreeNode):
         values, scales = plain.values, plain.scales
         if scales is None:
             return values
+        if self.halves == 2:
+            values = jnp.stack([values, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
         if self.is_mxfp4:
-            codes = jnp.stack([values, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
-            values, scales = decode_minifloat(codes.astype(jnp.int32), 4), decode_exponent(scales)
-        return (values.astype(jnp.float32) * jnp.repeat(scales, self.block, axis=-1)[..., : self.shape[1]]).astype(
-            dtype
-        )
+            values, scales = decode_minifloat(values.astype(jnp.int32), 4), decode_exponent(scales)
+        values = (levels(values.astype(jnp.int32), self.bits) if self.bits else values)[..., : self.shape[1]]
+        scales = jnp.repeat(scales.astype(jnp.float32), self.block, axis=-1)[..., : self.shape[1]]
+        return (values.astype(jnp.float32) * scales).astype(dtype)
+
+    def rows(self, ids: Array) -> Matrix:
+        """These outputs, unpacked, without unpacking the rest."""
+
+        def pick(x: Array, columns: int) -> Array:
+            if self.panel > PADDED_ROWS:
+                return x[ids // self.panel, :, ids % self.panel].reshape(len(ids), -1)[:, :columns]
+            return x[ids][:, :columns]
+
+        picked = self.map(lambda x: pick(x, self.columns), lambda x: pick(x, -(-self.shape[1] // self.block)))
+        return picked.replace(panel=0, shape=(len(ids), self.shape[1]))

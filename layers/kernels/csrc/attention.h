@@ -1,230 +1,255 @@
-// Writing to pools of keys and values, and attending over them through page tables.
+// Attention through page tables.
+//
+// A query's keys are cut into segments at fixed positions. Each segment gets a softmax of its own, and those are merged
+// in order, so it makes no difference whether one thread takes them all or several share them.
 #pragma once
 
-#include "pool.h"
-#include "tile.h"
+#include "pages.h"
 
 namespace scanfold {
 
-// Entry `where[token]` of the pool becomes the token's parts, side by side within each head.
-inline void write(const Call& call) {
-  const Array &pool = call.out[0], &where = call.in[1], *parts = call.in + 2;
-  Int entries = pool[0] * pool[1], width = pool[2], heads = parts[0][1];
-  with_floats(pool, [&](auto* values) {
-    parallel(where[0], where[0] * width, [&](Int token) {
-      Int entry = where.ints()[token];
-      if (entry < 0 || entry >= entries) return;
-      for (Int head = 0; head < heads; ++head) {
-        auto* to = values + entry * width + head * (width / heads);
-        for (const Array* part = parts; *part; to += (*part++)[2]) {
-          copy(part->floats() + (token * heads + head) * (*part)[2], to, (*part)[2]);
-        }
-      }
-    });
-  });
-}
-
-// No page is both a source and a target.
-inline void copy_pages(const Call& call) {
-  const Array &pool = call.out[0], &other = call.in[1] ? call.in[1] : pool, &targets = call.in[2], &sources = call.in[3];
-  if (!pool.size()) return;
-  Int bytes = pool.size() / pool[0] * pool.item_bytes;
-  for (Int i = 0; i < targets[0]; ++i) {
-    Int target = targets.ints()[i], source = sources.ints()[i];
-    if (target < 0 || target >= pool[0] || source < 0 || source >= other[0]) continue;
-    std::memmove(pool.data + target * bytes, other.data + source * bytes, bytes);
-  }
-}
-
-// Keys are taken in blocks that start at multiples of this position, wherever they are stored.
-constexpr int kKeyBlock = 64;
-constexpr Int kQueryBlock = 16 * kTileRows;
-
-// Finds a row's positions in a pool.
-struct PageTable {
-  const int32_t* pages;
-  Int width, page_size, pool_pages;
-
-  // The entries of one block. -1 marks a position outside [begin, end), or on a page that does not exist.
-  void locate(Int block, Int begin, Int end, Int (&entries)[kKeyBlock]) const {
-    Int column = block / page_size % width, offset = block % page_size;
-    for (Int key = 0; key < kKeyBlock; ++key) {
-      Int page = pages[column];
-      bool found = block + key >= begin && block + key < end && page >= 0 && page < pool_pages;
-      entries[key] = found ? page * page_size + offset : -1;
-      if (++offset == page_size) offset = 0, column = column + 1 == width ? 0 : column + 1;
-    }
-  }
-};
-
-// One head's channels in each entry of a pool.
-template <class T>
-struct Channels {
-  const T* first;
-  Int stride, size;
-
-  INLINE Vec at(Int entry, Int i, Int count) const {
-    return entry < 0 ? Vec{} : load(first + entry * stride + i, count);
-  }
-
-  void prefetch(const Int (&entries)[kKeyBlock]) const {
-    for (Int entry : entries) {
-      for (Int i = 0; entry >= 0 && i < size; i += 64 / sizeof(T)) __builtin_prefetch(first + entry * stride + i);
-    }
-  }
-
-  // to[key, channel], with zeros for the missing, so that stale values cannot reach a sum.
-  void gather(const Int (&entries)[kKeyBlock], Rectangle to) const {
-    for (Int key = 0; key < kKeyBlock; ++key) {
-      each_vector(size, [&](Int i, auto count) { store(to[key] + i, at(entries[key], i, count)); });
-    }
-  }
-
-  // to[channel, key]
-  void gather_transposed(const Int (&entries)[kKeyBlock], Rectangle to) const {
-    for (Int key = 0; key < kKeyBlock; key += kLanes) {
-      each_vector(size, [&](Int i, auto count) {
-        Vec square[kLanes];
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] = at(entries[key + lane], i, count);
-        transpose(square);
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) store(to[i + lane] + key, square[lane]);
-      });
-    }
-  }
-};
+constexpr Int kSegment = 8 * kKeyBlock, kQueryBlock = 24 * kTileRows;
 
 // A softmax that takes its scores a block at a time.
 struct Softmax {
-  float top, total;
+  Vec totals{};  // their lanes add up to the sum of the weights
+  float top = -INFINITY;
+
+  // Makes `top` at least this, and returns what to scale earlier sums by.
+  INLINE float raise(float candidate) {
+    if (!(candidate > top)) return 1;
+    float rescale = exp(splat(top - candidate))[0];
+    top = candidate, totals *= rescale;
+    return rescale;
+  }
 
   // Turns the scores of keys [begin, end) into weights, and the others into 0. Returns what to scale earlier sums by.
-  float take(float* scores, int begin, int end) {
-    Vec values[kKeyBlock / kLanes], best = splat(top), sum{};
+  INLINE float take(float* scores, int begin, int end) {
+    Vec values[kKeyBlock / kLanes], best = splat(top);
     UNROLL for (int v = 0; v < kKeyBlock / kLanes; ++v) {
       Ints key = lane_ids() + v * kLanes;
       values[v] = select((key >= begin) & (key < end), load(scores + v * kLanes), splat(-INFINITY));
       best = max(values[v], best);
     }
-    float new_top = max_lanes(best), shift = new_top == -INFINITY ? 0.f : new_top;
+    float rescale = raise(max_lanes(best)), shift = top == -INFINITY ? 0.f : top;
     UNROLL for (int v = 0; v < kKeyBlock / kLanes; ++v) {
       Vec weights = exp(values[v] - shift);
       store(scores + v * kLanes, weights);
-      sum += weights;
+      totals += weights;
     }
-    float rescale = top == new_top ? 1.f : exp(splat(top - shift))[0];
-    top = new_top, total = total * rescale + sum_lanes(sum);
     return rescale;
   }
 };
 
-inline bool all_finite(Rectangle values, Int rows, Int size) {
-  Vec zeros{};
-  for (Int row = 0; row < rows; ++row) {
-    each_vector(size, [&](Int i, auto count) { zeros += 0.f * load(values[row] + i, count); });
+// For each of some queries, a softmax and its weighted sum of values.
+struct Partial {
+  static constexpr Int kSoftmaxFloats = round_up(sizeof(Softmax), 64) / 4;
+  Rectangle sums;
+
+  static Int stride(Int value_size) { return round_up(value_size, kPanel) + kSoftmaxFloats; }
+  Softmax& softmax(Int i) const { return *reinterpret_cast<Softmax*>(sums[i + 1] - kSoftmaxFloats); }
+
+  void clear(Int count) const {
+    std::fill(sums[0], sums[count], 0.f);
+    for (Int i = 0; i < count; ++i) new (&softmax(i)) Softmax;
   }
-  return sum_lanes(zeros) == 0;
-}
 
-template <class T>
-void attend_as(const Call& call, const T* key_pool) {
-  const Array &q = call.in[0], &keys = call.in[1], &values = call.in[2], &table = call.in[3], *rows = call.in + 4;
-  const Array &sinks = call.in[8], &out = call.out[0];
-  Int kv_heads = call.settings[0], value_offset = call.settings[1], window = call.settings[2];
-  float scale = call.settings[3];
-  bool causal = call.settings[4];
-  Int heads = q[1], group = heads / kv_heads, key_size = q[2], value_size = out[2];
-
-  // A task is a run of one row's queries that share a KV head. Query i is token i / group, head i % group of them.
-  struct Task { Int row, kv_head, first, count; };
-  std::vector<Task> tasks;
-  Int work = 0;
-  Int least_runs = ceil_div(threads(), std::max<Int>(table[0] * kv_heads, 1));
-  for (Int index = 0; index < table[0]; ++index) {
-    Row row = Row::at(rows, index, q[0]);
-    Int queries = row.count * group, run = std::min(kQueryBlock, ceil_div(queries, least_runs));
-    for (Int kv_head = 0; kv_head < kv_heads; ++kv_head) {
-      for (Int first = 0; first < queries; first += run) {
-        tasks.push_back({index, kv_head, first, std::min(run, queries - first)});
+  void merge(const Partial& part, Int count) const {
+    for (Int i = 0; i < count; ++i) {
+      const Softmax& theirs = part.softmax(i);
+      float old = softmax(i).raise(theirs.top);
+      float added = theirs.top == softmax(i).top ? 1.f : exp(splat(theirs.top - softmax(i).top))[0];
+      softmax(i).totals += theirs.totals * added;
+      for (Int c = 0; c < sums.stride - kSoftmaxFloats; c += kLanes) {
+        store(sums[i] + c, load(sums[i] + c) * old + load(part.sums[i] + c) * added);
       }
     }
-    work += row.count * round_up(row.start + row.count, kKeyBlock) * heads * key_size;
   }
-  std::memset(out.data, 0, out.size() * sizeof(float));
+};
 
-  parallel(tasks.size(), work, [&](Int index) {
-    const Task& task = tasks[index];
-    Row row = Row::at(rows, task.row, q[0]);
-    auto head_of = [&](Int i) { return task.kv_head * group + (task.first + i) % group; };
-    auto token_of = [&](Int i) { return (task.first + i) / group; };
-    auto begin_of = [&](Int token) { return window ? std::max<Int>(row.start + token - window + 1, 0) : 0; };
-    auto end_of = [&](Int token) { return row.start + (causal ? token + 1 : row.count); };
+template <class T, bool Paired>
+class Attention {
+ public:
+  explicit Attention(const Call& call)
+      : q_(call.in[0]), keys_(call.in[1]), values_(call.in[2]), table_(call.in[3]), rows_(call.in + 4),
+        sinks_(call.in[8]), out_(call.out[0]), kv_heads_(call.settings[0]), value_offset_(call.settings[1]),
+        window_(call.settings[2]), scale_(call.settings[3]), causal_(call.settings[4]), group_(q_[1] / kv_heads_),
+        stride_(Partial::stride(out_[2])) {}
 
+  void run() const {
+    std::vector<Run> runs;
+    Int work = 0;
+    for (Int index = 0; index < table_[0]; ++index) {
+      Row row = Row::at(rows_, index, q_[0]);
+      Int queries = row.count * group_, size = queries ? ceil_div(queries, ceil_div(queries, kQueryBlock)) : 1;
+      for (Int head = 0; head < kv_heads_; ++head) {
+        for (Int first = 0; first < queries; first += size) {
+          runs.push_back(cut(index, row, head, first, std::min(size, queries - first)));
+          work += runs.back().count * round_up(runs.back().end - runs.back().begin, kKeyBlock) * q_[2];
+        }
+      }
+    }
+    clear_padding(out_, rows_);
+    if (Int(runs.size()) < 4 * threads()) return share_segments(runs, work);
+    parallel(runs.size(), work, [&](Int index) {
+      static thread_local Scratch scratch;
+      Partial part{{scratch.reserve(runs[index].count * stride_), stride_}};
+      finish(runs[index], [&](Int segment) { return attend(runs[index], segment, part), part; });
+    });
+  }
+
+ private:
+  using Panel = std::conditional_t<Paired, PairPanel, PlainPanel<float>>;
+  static constexpr int kPerWord = Paired ? 2 : 1;
+
+  // Some of one row's queries that share a KV head. The row's query i is token i / group, head i % group of those.
+  struct Run {
+    Int index;
+    Row row;
+    Int kv_head, first, count;
+    Int begin, end;  // of the keys that any of them sees
+  };
+
+  Int token_of(const Run& run, Int i) const { return (run.first + i) / group_; }
+  Int place_of(const Run& run, Int i) const {
+    return (run.row.offset + token_of(run, i)) * q_[1] + run.kv_head * group_ + (run.first + i) % group_;
+  }
+  Int begin_of(const Row& row, Int token) const { return window_ ? std::max<Int>(row.start + token - window_ + 1, 0) : 0; }
+  Int end_of(const Row& row, Int token) const { return row.start + (causal_ ? token + 1 : row.count); }
+
+  Run cut(Int index, const Row& row, Int kv_head, Int first, Int count) const {
+    Int oldest = row.start + row.count - table_[1] * keys_[1], end = end_of(row, (first + count - 1) / group_);
+    return {index, row, kv_head, first, count, std::min(std::max(begin_of(row, first / group_), oldest), end), end};
+  }
+
+  // For too few runs to keep every thread busy. Neighbouring tasks are the heads of one segment, which share pages.
+  void share_segments(const std::vector<Run>& runs, Int work) const {
+    struct Task { Int segment, run, place; };
+    std::vector<Task> tasks;
+    std::vector<Int> places{0};
+    for (const Run& run : runs) {
+      Int index = places.size() - 1, place = places.back();
+      for (Int segment = run.begin / kSegment; segment * kSegment < run.end; ++segment, place += run.count) {
+        tasks.push_back({segment, index, place});
+      }
+      places.push_back(place);
+    }
+    std::stable_sort(tasks.begin(), tasks.end(), [](Task a, Task b) { return a.segment < b.segment; });
     static thread_local Scratch scratch;
-    Int key_stride = round_up(key_size, 32) + 16, value_stride = round_up(value_size, kPanel) + 16;
-    Int floats = (task.count + kKeyBlock) * (key_stride + value_stride) + task.count * kKeyBlock;
-    Rectangle queries{scratch.reserve(floats), key_stride}, sums{queries[task.count], value_stride};
-    Rectangle block_values{sums[task.count], value_stride}, scores{block_values[kKeyBlock], kKeyBlock};
-    Rectangle block_keys{scores[task.count], kKeyBlock};
-    Softmax softmax[kQueryBlock];
-    Int token[kQueryBlock];
-    std::fill(sums[0], sums[task.count], 0.f);
-    for (Int i = 0; i < task.count; ++i) {
-      token[i] = token_of(i);
-      const float* query = q.floats() + ((row.offset + token[i]) * heads + head_of(i)) * key_size;
-      each_vector(key_size, [&](Int c, auto count) { store(queries[i] + c, load(query + c, count) * scale); });
-      softmax[i] = sinks ? Softmax{sinks.floats()[head_of(i)], 1} : Softmax{-INFINITY, 0};
+    Rectangle parts{scratch.reserve(places.back() * stride_), stride_};
+    parallel(tasks.size(), work, [&](Int i) { attend(runs[tasks[i].run], tasks[i].segment, {parts.from(tasks[i].place)}); });
+    parallel(runs.size(), places.back() * stride_, [&](Int i) {
+      const Run& run = runs[i];
+      finish(run, [&](Int segment) { return Partial{parts.from(places[i] + (segment - run.begin / kSegment) * run.count)}; });
+    });
+  }
+
+  template <class PartOf>
+  void finish(const Run& run, const PartOf& part_of) const {
+    static thread_local Scratch scratch;
+    Partial total{{scratch.reserve(run.count * stride_), stride_}};
+    total.clear(run.count);
+    for (Int i = 0; sinks_ && i < run.count; ++i) {
+      total.softmax(i).top = sinks_.floats()[place_of(run, i) % q_[1]];
+      total.softmax(i).totals[0] = 1;
     }
+    for (Int segment = run.begin / kSegment; segment * kSegment < run.end; ++segment) total.merge(part_of(segment), run.count);
+    for (Int i = 0; i < run.count; ++i) {
+      float* to = out_.floats() + place_of(run, i) * out_[2];
+      float sum = sum_lanes(total.softmax(i).totals), inverse = sum == 0 ? 0.f : 1 / sum;
+      // Adding 0 turns -0 into 0: a sum's sign of zero depends on how many masked keys followed it.
+      each_vector(out_[2], [&](Int c, auto count) { store(to + c, load(total.sums[i] + c) * inverse + 0.f, count); });
+    }
+  }
 
-    PageTable pages{table.ints() + task.row * table[1], table[1], keys[1], keys[0]};
-    Channels<T> head_keys{key_pool + task.kv_head * (keys[2] / kv_heads), keys[2], key_size};
-    const T* value_pool = values.as<T>() + value_offset;
-    Channels<T> head_values{value_pool + task.kv_head * (values[2] / kv_heads), values[2], value_size};
-    Int end = end_of(token[task.count - 1]);
-    Int begin = std::max(begin_of(token[0]), row.start + row.count - pages.width * pages.page_size);
-    for (Int block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
-      Int entries[kKeyBlock], used = std::min<Int>(end - block, kKeyBlock);
-      pages.locate(block, begin, end, entries);
-      head_keys.gather_transposed(entries, block_keys);
-      head_values.gather(entries, block_values);
-      pages.locate(block + kKeyBlock, begin, end, entries);
+  static bool all_finite(Rectangle values, Int rows, Int size) {
+    Vec zeros{};
+    for (Int row = 0; row < rows; ++row) {
+      each_vector(size, [&](Int i, auto count) {
+        Vec words = load(values[row] + i, count);
+        zeros += 0.f * words + (Paired ? 0.f * Vec(Bits(words) << 16) : Vec{});
+      });
+    }
+    return sum_lanes(zeros) == 0;
+  }
 
-      head_keys.prefetch(entries);
-      std::fill(scores[0], scores[task.count], 0.f);
-      for (Int key = 0; key < used; key += kPanel) {
-        multiply(task.count, queries, PlainPanel<float>{block_keys[0] + key, kKeyBlock}, key_size, scores.from(0, key));
-      }
+  void attend(const Run& run, Int segment, const Partial& part) const {
+    static thread_local Scratch scratch;
+    Int count = run.count, key_size = q_[2], value_size = out_[2];
+    Int key_stride = round_up(key_size, 32) + 16, value_stride = round_up(value_size, kPanel) + 16;
+    Rectangle queries{scratch.reserve((count + kKeyBlock) * (key_stride + kKeyBlock) + kKeyBlock * value_stride), key_stride};
+    Rectangle scores{queries[count], kKeyBlock}, values{scores[count], value_stride}, keys{values[kKeyBlock], kKeyBlock};
+    Int begins[kQueryBlock], ends[kQueryBlock];
+    for (Int i = 0; i < count; ++i) {
+      const float* query = q_.floats() + place_of(run, i) * key_size;
+      each_vector(key_size, [&](Int c, auto lanes) { store(queries[i] + c, load(query + c, lanes) * scale_); });
+      if constexpr (Paired) Panel::Inputs::prepare(queries[i], key_size, 0, queries[i]);
+      begins[i] = begin_of(run.row, token_of(run, i)), ends[i] = end_of(run.row, token_of(run, i));
+    }
+    part.clear(count);
+
+    auto channels = [&](const Array& pool, Int size, Int offset) {
+      return Channels<T, Paired>{pool.as<T>() + run.kv_head * (pool[2] / kv_heads_), pool[2], size, offset, pool[2] / kv_heads_};
+    };
+    auto head_keys = channels(keys_, key_size, 0), head_values = channels(values_, value_size, value_offset_);
+    PageTable pages{table_.ints() + run.index * table_[1], table_[1], keys_[1], keys_[0]};
+    Int first = std::max(run.begin / kKeyBlock * kKeyBlock, segment * kSegment);
+    Int end = std::min(run.end, (segment + 1) * kSegment);
+    Entries entries, next;
+    pages.locate(first, run.begin, end, next);
+    for (Int key = 0; key < kKeyBlock; ++key) head_keys.prefetch(next[key]), head_values.prefetch(next[key]);
+    for (Int block = first; block < end; block += kKeyBlock) {
       auto within = [&](Int position) { return int(std::clamp<Int>(position - block, 0, kKeyBlock)); };
-      for (Int i = 0; i < task.count; ++i) {
-        float rescale = softmax[i].take(scores[i], within(begin_of(token[i])), within(end_of(token[i])));
-        for (Int c = 0; rescale != 1 && c < value_size; c += kLanes) store(sums[i] + c, load(sums[i] + c) * rescale);
+      Int used = within(end), skipped = std::upper_bound(ends, ends + count, block) - ends;  // those see none of it
+      std::copy_n(next, kKeyBlock, entries);
+      pages.locate(block + kKeyBlock, run.begin, end, next);
+
+      head_keys.gather_transposed(entries, next, keys);
+      std::fill(scores[skipped], scores[count], 0.f);
+      for (Int key = 0; key < used; key += kPanel) {
+        Panel panel{keys[0] + key, kKeyBlock};
+        multiply(count - skipped, queries.from(skipped), panel, ceil_div(key_size, kPerWord), scores.from(skipped, key));
       }
-      head_values.prefetch(entries);
-      auto add_values = [&](Int i, Int count, Int from, Int to) {
+      for (Int i = skipped; i < count; ++i) {
+        float rescale = part.softmax(i).take(scores[i], within(begins[i]), within(ends[i])), *sums = part.sums[i];
+        for (Int c = 0; c < value_size; c += kLanes) store(sums + c, load(sums + c) * rescale);
+        if constexpr (Paired) Panel::Inputs::prepare(scores[i], kKeyBlock, 0, scores[i]);
+      }
+
+      auto add_values = [&](Int i, Int rows) {
         for (Int c = 0; c < value_size; c += kPanel) {
-          PlainPanel<float> panel{block_values[from] + c, value_stride};
-          multiply(count, scores.from(i, from), panel, to - from, sums.from(i, c));
+          multiply(rows, scores.from(i), Panel{values[0] + c, value_stride}, ceil_div(used, kPerWord), part.sums.from(i, c));
         }
       };
+      head_values.gather(entries, next, values);
       // A weight of 0 hides a value only if that is finite. Otherwise each query takes just the keys that it sees.
-      bool alike = within(end_of(token[0])) == used && within(begin_of(token[task.count - 1])) == within(begin);
-      if (alike || all_finite(block_values, used, value_size)) {
-        add_values(0, task.count, 0, used);
-      } else {
-        for (Int i = 0; i < task.count; ++i) add_values(i, 1, within(begin_of(token[i])), within(end_of(token[i])));
+      bool alike = within(ends[skipped]) == used && within(begins[count - 1]) <= within(run.begin);
+      if (alike || all_finite(values, ceil_div(used, kPerWord), value_size)) {
+        add_values(skipped, count - skipped);
+        continue;
+      }
+      for (Int i = skipped; i < count; ++i) {
+        pages.locate(block, std::max(begins[i], run.begin), ends[i], entries);
+        head_values.gather(entries, next, values);
+        add_values(i, 1);
       }
     }
+  }
 
-    for (Int i = 0; i < task.count; ++i) {
-      float* to = out.floats() + ((row.offset + token[i]) * heads + head_of(i)) * value_size;
-      float inverse = softmax[i].total == 0 ? 0.f : 1 / softmax[i].total;
-      // Adding 0 turns -0 into 0: a sum's sign of zero depends on how many masked keys followed it.
-      each_vector(value_size, [&](Int c, auto count) { store(to + c, load(sums[i] + c) * inverse + 0.f, count); });
-    }
-  });
-}
+  const Array &q_, &keys_, &values_, &table_, *rows_, &sinks_, &out_;
+  const Int kv_heads_, value_offset_, window_;
+  const float scale_;
+  const bool causal_;
+  const Int group_, stride_;
+};
 
 inline void attend(const Call& call) {
-  with_floats(call.in[1], [&](const auto* keys) { attend_as(call, keys); });
+  switch (call.in[1].type) {
+    case Type::kFloat32: return Attention<float, false>(call).run();
+    case Type::kFloat16: return Attention<Float16, false>(call).run();
+    case Type::kBfloat16: return Attention<Bfloat16, kHasPairs>(call).run();
+    default: return Attention<uint8_t, false>(call).run();
+  }
 }
 
 }  // namespace scanfold

@@ -1,6 +1,7 @@
 // What a kernel sees of XLA: plain arrays and settings. Shapes are checked in Python; values are never trusted.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -59,6 +60,15 @@ struct Row {
     return valid ? row : Row{};
   }
 };
+
+// Zeroes the tokens of a packed result that no row will write, and perhaps some more.
+inline void clear_padding(const Array& out, const Array* rows, Int slots = INT64_MAX) {
+  Int covered = 0;
+  for (Int index = 0; index < rows[0][0]; ++index) {
+    if (Row row = Row::at(rows, index, out[0], slots); row.offset == covered) covered += row.count;
+  }
+  if (covered < out[0]) std::fill(out.floats() + out.size() / out[0] * covered, out.floats() + out.size(), 0.f);
+}
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }

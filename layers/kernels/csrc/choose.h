@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "attention.h"
+#include "pages.h"
 #include "rowwise.h"
 
 namespace scanfold {
@@ -89,7 +89,7 @@ void select_keys_as(const Call& call, const T* pool) {
     for (Int block = 0; block < end && end > out[1]; block += kKeyBlock) {  // with room for all, scores do not matter
       Int entries[kKeyBlock];
       pages.locate(block, 0, end, entries);
-      Channels<T>{pool, keys[2], size}.gather_transposed(entries, block_keys);
+      Channels<T>{pool, keys[2], size}.gather_transposed(entries, entries, block_keys);
       std::fill(dots[0], dots[heads], 0.f);
       for (Int key = 0; key < kKeyBlock; key += kPanel) {
         multiply(heads, queries, PlainPanel<float>{block_keys[0] + key, kKeyBlock}, size, dots.from(0, key));

@@ -18,19 +18,36 @@ INLINE std::pair<Bits, Bits> threefry(uint32_t key0, uint32_t key1, Bits counter
   return {a, b};
 }
 
-// The least gap below the best logit whose tokens weigh `target` or more. Gaps order like their bits.
+// The least gap below the best logit whose tokens weigh `target` or more.
 template <class Weight>
 float least_gap(const float* gaps, Int size, float target, const Weight& weight) {
-  int32_t low = 0, high = 0x7f800000;
-  while (low < high) {
-    int32_t middle = low + (high - low) / 2;
-    float total = sum_over(size, [&](Int i, Int count) {
-      return select(Ints(load(gaps + i, count)) <= middle, weight(i, count), Vec{});
-    });
+  auto up_to = [&](float gap) {
+    return sum_over(size, [&](Int i, Int) { return select(load(gaps + i) <= gap, weight(i), Vec{}); });
+  };
+  // A few passes over everything bracket it. Few tokens lie within the bracket, so the exact search is short.
+  float low = -1, high = INFINITY, below = 0;
+  for (int pass = 0; pass < 7; ++pass) {
+    float middle = high < INFINITY ? (std::max(low, 0.f) + high) / 2 : std::max(2 * low, 4.f), total = up_to(middle);
     if (total >= target) high = middle;
-    else low = middle + 1;
+    else low = middle, below = total;
   }
-  return Vec(Ints{} + low)[0];
+  static thread_local Scratch scratch;
+  float *near = scratch.reserve(2 * size + kLanes), *weights = near + size;
+  Int count = 0;
+  each_vector(size, [&](Int i, auto lanes) {
+    Vec gap = load(gaps + i), own = weight(i);
+    Ints inside = (gap > low) & (gap <= high) & (lane_ids() < int(lanes));
+    if (!any(inside)) return;
+    for (int lane = 0; lane < lanes; ++lane) near[count] = gap[lane], weights[count] = own[lane], count -= inside[lane];
+  });
+  int32_t least = 0, most = Ints(splat(high))[0];  // gaps order like their bits
+  while (least < most) {
+    int32_t middle = least + (most - least) / 2;
+    float total = sum_over(count, [&](Int i, Int) { return select(Ints(load(near + i)) <= middle, load(weights + i), Vec{}); });
+    if (below + total >= target) most = middle;
+    else least = middle + 1;
+  }
+  return Vec(Ints{} + least)[0];
 }
 
 inline void draw(const Call& call) {
@@ -70,18 +87,21 @@ inline void draw(const Call& call) {
     // Only a NaN or an infinite best logit makes this sum NaN.
     float check = sum_over(vocab, [&](Int i, Int count) { return max(splat(-1), load(scores + i, count) - top); });
     for (int index = 0; index < 7; ++index) check += 0 * option(index);
-    token = std::isnan(check) ? -1 : std::find(scores, scores + vocab, top) - scores;
-    if (token < 0 || !(temperature > 0) || top_k == 1) return;
+    if (std::isnan(check)) return void(token = -1);
+    for (token = 0; !any(load(scores + token) == top);) token += kLanes;
+    token = std::find(scores + token, scores + vocab, top) - scores;
+    if (!(temperature > 0) || top_k == 1) return;
 
     float *gaps = scores, cutoff = INFINITY;
     each_vector(vocab, [&](Int i, auto) { store(gaps + i, top - load(scores + i)); });
-    if (top_k > 0 && top_k < vocab) cutoff = least_gap(gaps, vocab, top_k, [](Int, Int) { return splat(1); });
+    if (top_k > 0 && top_k < vocab) cutoff = least_gap(gaps, vocab, top_k, [](Int) { return splat(1); });
     if (top_p < 1) {
       float total = sum_over(vocab, [&](Int i, Int) {
-        Vec weight = select(load(gaps + i) <= cutoff, exp(-load(gaps + i) / temperature), Vec{});
+        Ints kept = load(gaps + i) <= cutoff;
+        Vec weight = any(kept) ? select(kept, exp(-load(gaps + i) / temperature), Vec{}) : Vec{};
         return store(weights + i, weight), weight;
       });
-      cutoff = std::min(cutoff, least_gap(gaps, vocab, top_p * total, [&](Int i, Int) { return load(weights + i); }));
+      cutoff = std::min(cutoff, least_gap(gaps, vocab, top_p * total, [&](Int i) { return load(weights + i); }));
     }
     if (min_p > 0) cutoff = std::min(cutoff, -std::log(min_p) * temperature);
 

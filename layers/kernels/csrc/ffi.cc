@@ -2,6 +2,10 @@
 #include <algorithm>
 #include <exception>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "pool.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -92,9 +96,12 @@ extern "C" void scanfold_set_threads(int threads) { scanfold::set_threads(thread
 extern "C" const char* scanfold_instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return "avx512 avx2";
+    bool dot = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
+    return dot ? "avx512dot avx512 avx2" : "avx512 avx2";
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return "dotprod";
 #endif
   return "";
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pool.h"
-#include "tile.h"
+#include "quantized.h"
 
 namespace scanfold {
 
@@ -11,6 +11,7 @@ constexpr Int kBlockRows = 16 * kTileRows;  // rows that meet a panel while it i
 // FP8 or FP4 codes that fill each 32-bit word, with a scale for every 2^block_bits depths.
 template <int Width, int Mantissa, int Bias, class Scale>
 struct ScaledPanel {
+  using Inputs = FloatInputs;
   static constexpr int kSteps = 32 / Width;
   const uint32_t* words;
   const Scale* scales;
@@ -51,13 +52,12 @@ inline std::vector<Block> plan_blocks(const Array& groups, Int rows, Int group_c
   return blocks;
 }
 
-// Copies one panel's sums to the results that own its columns.
-inline void scatter_columns(Rectangle sums, const Int* rows, Int count, Int column, const Array* results) {
+// Calls body(row, column in the panel, place, count) for each piece of the results that one panel's sums belong in.
+template <class Body>
+INLINE void each_result(const Int* rows, Int count, Int column, const Array* results, const Body& body) {
   for (; *results && column > -kPanel; column -= (*results++)[-1]) {
     Int width = (*results)[-1], begin = std::max<Int>(column, 0), end = std::min(column + kPanel, width);
-    for (Int i = 0; i < count && begin < end; ++i) {
-      copy(sums[i] + (begin - column), results->floats() + rows[i] * width + begin, end - begin);
-    }
+    for (Int i = 0; i < count && begin < end; ++i) body(i, begin - column, results->floats() + rows[i] * width + begin, end - begin);
   }
 }
 
@@ -86,31 +86,36 @@ void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
 
   // The copy pads the depth, and its stride keeps neighbouring rows out of each other's cache sets.
   static thread_local Scratch scratch;
-  Int stride = round_up(depth, 32) + 16;
+  Int stride = round_up(Panel::Inputs::size(depth), 32) + 16;
   Rectangle sorted{scratch.reserve(order.size() * stride), stride};
   parallel(order.size(), rows * inputs, [&](Int i) {
-    copy(x.floats() + order[i] / (rows / x[0]) * inputs, sorted[i], inputs);
-    std::fill(sorted[i] + inputs, sorted[i] + depth, 0.f);
+    Panel::Inputs::prepare(x.floats() + order[i] / (rows / x[0]) * inputs, inputs, depth, sorted[i]);
   });
 
   parallel(blocks.size() * panels, rows * panels * depth * kPanel, [&](Int task) {
-    auto [group, first, count] = blocks[task / panels];
-    Int column = task % panels * kPanel, index = group * panels + task % panels;
-    alignas(64) float values[kBlockRows * kPanel], start[kPanel] = {};
+    const Block& block = blocks[task / panels];
+    Int column = task % panels * kPanel, index = block.group * panels + task % panels;
+    alignas(64) float values[kTileRows * kPanel], start[kPanel] = {};
     Rectangle sums{values, kPanel};
-    if (bias) copy(bias.floats() + group * bias[-1] + column, start, std::min<Int>(kPanel, bias[-1] - column));
-    for (Int row = 0; row < count; ++row) copy(start, sums[row], kPanel);
+    if (bias) copy(bias.floats() + block.group * bias[-1] + column, start, std::min<Int>(kPanel, bias[-1] - column));
 
     const char* bytes = packed.data + index * panel_bytes;
     // One pass over a panel fetches just ahead of itself. Several passes fetch the next panel between them.
-    bool one_pass = count <= kTileRows && tile_vectors(count) == kPanelVectors;
-    Prefetch prefetch{uintptr_t(bytes) + (one_pass ? 2048 : panel_bytes), panel_bytes / depth};
-    if (Panel::kSteps > 2 && count > kTileRows) {  // decoding costs more than the products of one tile
-      multiply(count, sorted.from(first), widen(panel_at(bytes, index), depth), depth, sums, prefetch);
-    } else {
-      multiply(count, sorted.from(first), panel_at(bytes, index), depth, sums, prefetch);
+    bool one_pass = block.count <= kTileRows && tile_vectors(block.count) == kPanelVectors;
+    Prefetch ahead{uintptr_t(bytes) + (one_pass ? 4096 : panel_bytes), panel_bytes / depth};
+    auto run = [&](const auto& panel) {
+      each_tile(block.count, depth, ahead, [&](Int row, Int count, Prefetch prefetch) {
+        const Int* places = order.data() + block.first + row;
+        each_result(places, count, column, call.out, [](Int, Int, float* to, Int) { fetch(to, 4 * kPanel); });
+        for (Int i = 0; i < count; ++i) copy(start, sums[i], kPanel);
+        multiply_few(count, sorted.from(block.first + row), panel, depth, sums, prefetch);
+        each_result(places, count, column, call.out, [&](Int i, Int c, float* to, Int size) { copy(sums[i] + c, to, size); });
+      });
+    };
+    if constexpr (Panel::kSteps > 2) {  // decoding costs more than the products of one tile
+      if (block.count > kTileRows) return run(widen(panel_at(bytes, index), depth));
     }
-    scatter_columns(sums, order.data() + first, count, column, call.out);
+    run(panel_at(bytes, index));
   });
 }
 
@@ -125,7 +130,8 @@ void scaled_matmul(const Call& call) {
   const Array& scales = call.in[2];
   matmul_as(call, 4, [&](const char* bytes, Int index) {
     auto first = decltype(Panel::scales)(scales.data) + index * scales[-3] * kPanel;
-    return Panel{reinterpret_cast<const uint32_t*>(bytes), first, int(call.settings[0])};
+    if constexpr (Panel::kSteps == 1) return Panel{reinterpret_cast<const uint32_t*>(bytes), first};
+    else return Panel{reinterpret_cast<const uint32_t*>(bytes), first, int(call.settings[0])};
   });
 }
 
@@ -133,21 +139,31 @@ inline void matmul(const Call& call) {
   switch (call.in[1].type) {
     case Type::kFloat32: return float_matmul<PlainPanel<float>>(call);
     case Type::kFloat16: return float_matmul<PlainPanel<Float16>>(call);
-    case Type::kBfloat16: return float_matmul<Bfloat16Panel>(call);
+    case Type::kBfloat16: return float_matmul<std::conditional_t<kHasPairs, PairPanel, Bfloat16Panel>>(call);
     case Type::kFloat8: return scaled_matmul<Float8Panel>(call);
-    case Type::kOther: return scaled_matmul<Float4Panel>(call);
+    case Type::kOther: break;
+  }
+  switch (int(call.settings[1])) {
+    case 8: return scaled_matmul<IntegerPanel<8>>(call);
+    case 4: return scaled_matmul<IntegerPanel<4>>(call);
+    default: return scaled_matmul<Float4Panel>(call);
   }
 }
 
 // Rows of a packed matrix. XLA's own gather, inside a loop, first widens the whole of a bfloat16 table.
 inline void lookup(const Call& call) {
-  const Array &ids = call.in[0], &packed = call.in[1], &out = call.out[0];
-  Int steps = packed[3], width = out[1];
-  with_floats(packed, [&](const auto* values) {
-    parallel(ids[0], out.size(), [&](Int token) {
-      Int id = std::clamp<Int>(ids.ints()[token], 0, packed[0] * kPanel - 1);
-      const auto* from = values + (id / kPanel * packed[1] * kPanel + id % kPanel) * steps;
-      float* to = out.floats() + token * width;
+  const Array &ids = call.in[0], &packed = call.in[1], &scales = call.in[2], &out = call.out[0];
+  Int steps = packed[3], width = out[1], bits = call.settings[0];
+  parallel(ids[0], 16 * out.size(), [&](Int token) {
+    Int id = std::clamp<Int>(ids.ints()[token], 0, packed[0] * kPanel - 1), panel = id / kPanel;
+    float* to = out.floats() + token * width;
+    auto decode = [&](auto integers) {
+      integers = {packed.as<uint32_t>() + panel * packed[1] * kPanel, scales.as<Bfloat16>() + panel * scales[1] * kPanel};
+      for (Int k = 0; k < width; ++k) to[k] = integers.value(k, id % kPanel);
+    };
+    if (bits) return bits == 8 ? decode(IntegerPanel<8>{}) : decode(IntegerPanel<4>{});
+    with_floats(packed, [&](const auto* values) {
+      const auto* from = values + (panel * packed[1] * kPanel + id % kPanel) * steps;
       for (Int k = 0; k < width; from += kPanel * steps) {
         for (Int step = 0; step < steps && k < width; ++step) to[k++] = load(from + step, 1)[0];
       }

@@ -11,7 +11,7 @@ inline void convolve(const Call& call) {
   auto activation = Activation(int(call.settings[0]));
   constexpr Int kStrip = 512;
   Int channels = x[1], reach = taps[0] - 1, capacity = history[1], strips = ceil_div(channels, kStrip);
-  std::memset(call.out[0].data, 0, x.size() * sizeof(float));
+  clear_padding(call.out[0], rows, history[0]);
 
   parallel(rows[0][0] * strips, x.size() * taps[0], [&](Int task) {
     Row row = Row::at(rows, task / strips, x[0], history[0]);
@@ -20,17 +20,21 @@ inline void convolve(const Call& call) {
     auto kept = [&](Int token) {
       return history.floats() + (row.slot * capacity + (row.start + token) % capacity) * channels + first;
     };
+    std::vector<const float*> sources(reach + 1);
     for (Int token = 0; token < row.count; ++token) {
       float* out = call.out[0].floats() + (row.offset + token) * channels + first;
-      if (bias) copy(bias.floats() + first, out, width);
-      for (Int source = std::max(token - reach, -row.start); source <= token; ++source) {
-        const float* values = source < 0 ? kept(source) : input(source);
-        const float* tap = taps.floats() + (source - token + reach) * channels + first;
-        each_vector(width, [&](Int i, auto count) {
-          store(out + i, fma(load(tap + i, count), load(values + i, count), load(out + i, count)), count);
-        });
+      Int earliest = std::max<Int>(reach - token - row.start, 0);
+      for (Int tap = earliest; tap <= reach; ++tap) {
+        sources[tap] = token + tap < reach ? kept(token + tap - reach) : input(token + tap - reach);
       }
-      each_vector(width, [&](Int i, auto count) { store(out + i, apply(activation, load(out + i, count)), count); });
+      each_vector(width, [&](Int i, auto count) {
+        fetch(uintptr_t(sources[reach] + i) + 8 * channels), fetch(uintptr_t(out + i) + 8 * channels);  // two tokens on
+        Vec sum = bias ? load(bias.floats() + first + i, count) : Vec{};
+        for (Int tap = earliest; tap <= reach; ++tap) {
+          sum = fma(load(taps.floats() + tap * channels + first + i, count), load(sources[tap] + i, count), sum);
+        }
+        store(out + i, apply(activation, sum), count);
+      });
     }
     for (Int token = std::max<Int>(row.count - capacity, 0); token < row.count; ++token) {
       copy(input(token), kept(token), width);
@@ -47,12 +51,12 @@ struct DeltaToken {
   float beta;
 };
 
-inline void delta_step(float* strip, Int key_size, const DeltaToken& token, Int column) {
+INLINE void delta_step(float* strip, Int stride, Int key_size, const DeltaToken& token, Int column, Prefetch prefetch = {}) {
   Vec recalled[kDeltaVectors] = {}, update[kDeltaVectors], out[kDeltaVectors] = {};
   for (Int i = 0; i < key_size; ++i) {
     Vec key = splat(token.decayed_key[i]);
     UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-      recalled[v] = fma(key, load(strip + i * kDeltaStrip + v * kLanes), recalled[v]);
+      recalled[v] = fma(key, load(strip + i * stride + v * kLanes), recalled[v]);
     }
   }
   float* value = token.value + column;
@@ -60,8 +64,9 @@ inline void delta_step(float* strip, Int key_size, const DeltaToken& token, Int 
   for (Int i = 0; i < key_size; ++i) {
     Vec key = splat(token.key[i]), decay = splat(token.decay[i]), query = splat(token.query[i]);
     UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-      float* cell = strip + i * kDeltaStrip + v * kLanes;
+      float* cell = strip + i * stride + v * kLanes;
       Vec memory = fma(key, update[v], decay * load(cell));
+      if (prefetch.pace) fetch(prefetch.address += prefetch.pace);
       store(cell, memory);
       out[v] = fma(query, memory, out[v]);
     }
@@ -76,11 +81,16 @@ inline void delta_rule(const Call& call) {
   Int heads = memories[1], key_size = memories[2], value_size = memories[3];
   Int key_heads = (qkv[1] - heads * value_size) / (2 * key_size);
   Int keys = round_up(key_size, kLanes), columns = round_up(value_size, kDeltaStrip);
-  std::memset(out.data, 0, out.size() * sizeof(float));
+  clear_padding(out, rows, memories[0]);
 
   auto prepare = [&](DeltaToken& token, Int index, Int head) {
     const float* query = qkv.floats() + index * qkv[1] + head / (heads / key_heads) * key_size;
     const float *key = query + key_heads * key_size, *log_decay = g.floats() + (index * heads + head) * g[2];
+    const float* value = qkv.floats() + index * qkv[1] + 2 * key_heads * key_size + head * value_size;
+    for (const float* part : {query, key, value}) {
+      if (index + 4 < qkv[0]) fetch(part + 4 * qkv[1], 4 * key_size);
+    }
+    fetch(out.floats() + (index * heads + head) * value_size, 4 * value_size);
     auto unit = [&](const float* x) { return l2norm ? 1 / std::sqrt(sum_of_squares(x, key_size) + 1e-6f) : 1.f; };
     float query_scale = unit(query) / std::sqrt(float(key_size)), key_scale = unit(key);
     Vec head_decay = exp(splat(log_decay[0]));
@@ -89,7 +99,7 @@ inline void delta_rule(const Call& call) {
       store(token.query + i, load(query + i, count) * query_scale);
       store(token.key + i, k), store(token.decay + i, decay), store(token.decayed_key + i, k * decay);
     });
-    copy(qkv.floats() + index * qkv[1] + 2 * key_heads * key_size + head * value_size, token.value, value_size);
+    copy(value, token.value, value_size);
     token.beta = beta.floats()[index * heads + head];
   };
 
@@ -109,6 +119,14 @@ inline void delta_rule(const Call& call) {
       tokens[t] = {at, at + keys, at + 2 * keys, at + 3 * keys, at + 4 * keys, 0};
     }
     float* memory = memories.floats() + (row.slot * heads + head) * key_size * value_size;
+    if (row.count == 1 && committed && row.start && columns == value_size) {  // too short to repay a copy in strips
+      prepare(tokens[0], row.offset, head);
+      for (Int column = 0; column < columns; column += kDeltaStrip) {
+        Prefetch next_head{uintptr_t(memory + key_size * (columns + column)), sizeof(Vec)};
+        delta_step(memory + column, columns, key_size, tokens[0], column, next_head);
+      }
+      return copy(tokens[0].value, out.floats() + (row.offset * heads + head) * value_size, value_size);
+    }
     auto each_cell = [&](const auto& body) {
       for (Int i = 0; i < key_size; ++i) {
         each_vector(value_size, [&](Int c, auto count) {
@@ -123,7 +141,7 @@ inline void delta_rule(const Call& call) {
       Int run = std::min(kRun, (done < committed ? committed : row.count) - done);
       for (Int t = 0; t < run; ++t) prepare(tokens[t], row.offset + done + t, head);
       for (Int column = 0; column < columns; column += kDeltaStrip) {
-        for (Int t = 0; t < run; ++t) delta_step(strips + column * key_size, key_size, tokens[t], column);
+        for (Int t = 0; t < run; ++t) delta_step(strips + column * key_size, kDeltaStrip, key_size, tokens[t], column);
       }
       for (Int t = 0; t < run; ++t) {
         copy(tokens[t].value, out.floats() + ((row.offset + done + t) * heads + head) * value_size, value_size);

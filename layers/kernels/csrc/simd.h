@@ -12,7 +12,7 @@
 
 #include "call.h"
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -32,16 +32,23 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 // Native instructions exist only where the vectors are as wide as the registers.
 #if defined(__AVX512F__) && SCANFOLD_LANES == 16
 #define X86(name) _mm512_##name
+typedef __m512i X86Ints;
 typedef __m256i X86Halves;
+#if defined(__AVX512VNNI__) && defined(__AVX512BF16__)
+#define X86_DOT
+#endif
 #elif defined(__AVX2__) && SCANFOLD_LANES == 8
 #define X86(name) _mm256_##name
+typedef __m256i X86Ints;
 typedef __m128i X86Halves;
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && SCANFOLD_LANES == 4
 #define NEON
 #endif
 
 struct Bfloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+
+constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec select(Ints mask, Vec a, Vec b) { return mask ? a : b; }
@@ -96,6 +103,12 @@ INLINE Bits load_bytes(const uint8_t* from) {
 #endif
 }
 
+INLINE void store_bytes(void* to, Bits words) {
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  Bytes low = __builtin_convertvector(words, Bytes);
+  std::memcpy(to, &low, kLanes);
+}
+
 INLINE Vec load(const float* from, Int count = kLanes) { return load_lanes<Vec>(from, count); }
 INLINE Vec load(const Bfloat16* from, Int count = kLanes) { return Vec(extend(load_lanes<Halves>(from, count)) << 16); }
 INLINE Vec load(const Float16* from, Int count = kLanes) {
@@ -140,6 +153,25 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
   store_lanes(to, __builtin_convertvector(bits | (Bits(value) >> 16 & 0x8000), Halves), count);
 }
 
+// bfloat16 values can stay as they are, two in each lane, where an instruction multiplies such pairs.
+#if defined(X86_DOT)
+constexpr bool kHasPairs = true;
+INLINE Vec load_pairs(const Bfloat16* from, Int count) { return Vec(_mm512_maskz_loadu_epi16((1ull << count) - 1, from)); }
+INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
+INLINE Vec fma_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
+// Two vectors of pairs, each of one value from `a` and one from `b`.
+INLINE void store_zipped(float* to, Vec a, Vec b) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    Ints picks = (lane_ids() + half * kLanes) * 0x10001 + (2 * kLanes << 16);
+    store(to + half * kLanes, Vec(_mm512_permutex2var_epi16(X86Ints(a), X86Ints(picks), X86Ints(b))));
+  }
+}
+#else
+constexpr bool kHasPairs = false;
+Vec load_pairs(const Bfloat16*, Int), to_pairs(Vec, Vec), fma_pairs(Vec, Vec, Vec);  // never called
+void store_zipped(float*, Vec, Vec);
+#endif
+
 // Calls body(pointer) with the array's data as its own float type.
 template <class Body>
 void with_floats(const Array& array, const Body& body) {
@@ -162,12 +194,12 @@ INLINE void copy(const From* from, To* to, Int size) {
 }
 
 // Lane i of the result is lane Pick(i) of [a | b].
-template <class Pick, int... lane>
-INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {
+template <class Pick, class V, int... lane>
+INLINE V shuffle(V a, V b, std::integer_sequence<int, lane...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::at(lane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Pick::at(lane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::at(lane)...});
 #endif
 }
 template <class Pick>
@@ -184,7 +216,15 @@ INLINE float reduce(Vec value, const Combine& combine) {
 }
 INLINE float sum_lanes(Vec value) { return reduce(value, [](Vec a, Vec b) { return a + b; }); }
 INLINE float max_lanes(Vec value) { return reduce(value, [](Vec a, Vec b) { return max(a, b); }); }
-INLINE bool any(Ints mask) { return reduce(Vec(mask & 0x3f800000), [](Vec a, Vec b) { return max(a, b); }) > 0; }
+INLINE bool any(Ints mask) {
+#if defined(X86) && SCANFOLD_LANES == 16
+  return _mm512_movepi32_mask(X86Ints(mask));
+#elif defined(X86)
+  return _mm256_movemask_ps(Vec(mask));
+#else
+  return max_lanes(Vec(mask & 0x3f800000)) > 0;
+#endif
+}
 
 // Transposes a square by swapping ever smaller off-diagonal blocks.
 template <int Step = kLanes / 2>
@@ -225,7 +265,6 @@ INLINE float largest(const float* values, Int size) {
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, by its Taylor series. Exactly 1 at 0, 0 below -87, and NaN at NaN.
 INLINE Vec exp(Vec x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   Vec clipped = min(splat(88.3f), x), shifted = fma(clipped, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
   Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), clipped));
   Vec series = splat(1.f / 5040);
@@ -233,6 +272,12 @@ INLINE Vec exp(Vec x) {
     series = fma(series, r, splat(term));
   }
   return select(x < -87.f, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
+}
+
+// Into the second level of cache: the first can wait for too few lines at once to keep the memory busy.
+INLINE void fetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+INLINE void fetch(const void* address, Int bytes) {
+  for (Int done = 0; done < bytes; done += 64) fetch(uintptr_t(address) + done);
 }
 
 // Memory that a thread keeps between calls.

@@ -19,9 +19,16 @@ constexpr int kTileRows = 6, kSumRegisters = 24;
 constexpr int kTileRows = 6, kSumRegisters = 12;
 #endif
 
+// How a row of inputs is kept for a panel of some depth.
+struct FloatInputs {
+  static Int size(Int depth) { return depth; }
+  static void prepare(const float* x, Int count, Int depth, float* to) { copy(x, to, count), std::fill(to + count, to + depth, 0.f); }
+};
+
 // A panel gives `at(k, step, column)`: a vector of columns at depth k + step, where k is a multiple of its kSteps.
 template <class T>
 struct PlainPanel {
+  using Inputs = FloatInputs;
   static constexpr int kSteps = 1;
   const T* values;
   Int stride = kPanel;
@@ -31,6 +38,7 @@ struct PlainPanel {
 
 // Two depths share each 32-bit word, so that widening is one shift or one mask.
 struct Bfloat16Panel {
+  using Inputs = FloatInputs;
   static constexpr int kSteps = 2;
   const Bfloat16* values;
 
@@ -40,10 +48,27 @@ struct Bfloat16Panel {
   }
 };
 
+// The same words, for a CPU that multiplies pairs. A depth is then a word, and the inputs are rounded to bfloat16.
+struct PairPanel : PlainPanel<float> {
+  struct Inputs {
+    static Int size(Int depth) { return round_up(depth, kLanes); }
+    static INLINE void prepare(const float* x, Int count, Int, float* to) {
+      auto part = [&](Int i) { return i + kLanes <= count ? load(x + i) : i < count ? load(x + i, count - i) : Vec{}; };
+      for (Int i = 0; i < count; i += 2 * kLanes) store(to + i / 2, to_pairs(part(i), part(i + kLanes)));
+    }
+  };
+  PairPanel(const float* words, Int stride = kPanel) : PlainPanel{words, stride} {}
+};
+
 // Memory to fetch while multiplying: `pace` more bytes of it at each depth.
 struct Prefetch {
   uintptr_t address = 0;
   Int pace = 0;
+
+  INLINE void next(int depths) {
+    fetch(address), fetch(address + 64);
+    address += pace * depths;
+  }
 };
 
 struct Rectangle {
@@ -61,15 +86,16 @@ INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectang
     UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = load(sums[r] + column + v * kLanes);
   }
   for (Int k = 0; k < depth; k += Panel::kSteps) {
-    __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address));
-    if (Rows <= 3) __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + 64));
-    prefetch.address += prefetch.pace * Panel::kSteps;
+    prefetch.next(Panel::kSteps);
     UNROLL for (int step = 0; step < Panel::kSteps; ++step) {
       Vec weights[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = panel.at(k, step, column + v * kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
         Vec value = splat(x[r][k + step]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = fma(value, weights[v], sum[r][v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          if constexpr (std::is_same_v<Panel, PairPanel>) sum[r][v] = fma_pairs(value, weights[v], sum[r][v]);
+          else sum[r][v] = fma(value, weights[v], sum[r][v]);
+        }
       }
     }
   }
@@ -98,16 +124,21 @@ void multiply_few(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums,
   }
 }
 
-template <class Panel>
-void multiply(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums, Prefetch prefetch = {}) {
-  Int tiles = ceil_div(rows, kTileRows);
-  if (!prefetch.address) prefetch.address = reinterpret_cast<uintptr_t>(x.values);
+// Calls body(first row, count, prefetch) for tiles of even size, which share the fetching between them.
+template <class Body>
+INLINE void each_tile(Int rows, Int depth, Prefetch prefetch, const Body& body) {
+  Int tiles = ceil_div(rows, kTileRows), least = rows / tiles, longer = rows % tiles;  // 4 + 4 beats 6 + 2
   prefetch.pace = ceil_div(prefetch.pace, tiles);
-  for (Int row = 0; tiles; --tiles, prefetch.address += prefetch.pace * depth) {
-    Int count = ceil_div(rows - row, tiles);  // 8 rows run faster as 4 + 4 than as 6 + 2
-    multiply_few(count, x.from(row), panel, depth, sums.from(row), prefetch);
-    row += count;
+  for (Int tile = 0, row = 0; tile < tiles; row += least + (tile++ < longer), prefetch.address += prefetch.pace * depth) {
+    body(row, least + (tile < longer), prefetch);
   }
+}
+
+template <class Panel>
+void multiply(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums) {
+  each_tile(rows, depth, {uintptr_t(x.values)}, [&](Int row, Int count, Prefetch prefetch) {
+    multiply_few(count, x.from(row), panel, depth, sums.from(row), prefetch);
+  });
 }
 
 }  // namespace scanfold

@@ -81,6 +81,8 @@ class PallasKernels(AcceleratorKernels):
         return getattr(self, f"_{name}")(*arrays, **settings)
 
     def attend(self, *arrays: Any, **settings: Any) -> Array:  # type: ignore[override]
+        if arrays[1].dtype == jnp.uint8:  # the kernels fetch whole tiles of floats, so the twin decodes 8-bit records
+            return PLAIN.attend(*arrays, **settings)
         return self.run("attend", *arrays, **settings)
 
     def delta_rule(self, *arrays: Any, **settings: Any) -> tuple[Array, Array]:  # type: ignore[override]
@@ -105,8 +107,10 @@ class PallasKernels(AcceleratorKernels):
 
         # To gather along a TPU's lanes, XLA would first transpose the whole table.
         def row(token: Array) -> Array:
-            panel = weight.values[token // TILE_PANEL, : weight.shape[1]].astype(jnp.float32)
-            return jnp.where(jnp.arange(TILE_PANEL) == token % TILE_PANEL, panel, 0).sum(axis=1)
+            panel = weight.map(lambda x: x[token // TILE_PANEL, None], shape=(TILE_PANEL, weight.shape[1])).dense()
+            return jnp.where(jnp.arange(TILE_PANEL)[:, None] == token % TILE_PANEL, panel.astype(jnp.float32), 0).sum(
+                axis=0
+            )
 
         return jax.lax.map(row, ids)
 
@@ -164,7 +168,7 @@ class PallasKernels(AcceleratorKernels):
         """`x [tiles, size, in]` to `[tiles, size, out]`, by the matrix that `group [tiles]` names."""
         packed = weight.pack(TILE_PANEL)
         weights = [w.reshape(-1, *w.shape[-3:]) for w in jax.tree.leaves(packed)]
-        halves, depth = 2 if weight.is_mxfp4 else 1, packed.values.shape[-2]
+        halves, depth = weight.halves, packed.values.shape[-2]
         x = pad_to(x.astype(weight.compute_dtype), halves * depth).reshape(*x.shape[:2], depth, halves)
         return self._wrappers.matmul(jnp.moveaxis(x, 3, 1), group, weights, weight.span, self.interpret)[
             ..., : weight.shape[0]

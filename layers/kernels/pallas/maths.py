@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from scanfold.layers.kernels.matrix import decode_exponent, decode_minifloat
+from scanfold.layers.kernels.quantized import levels
 from scanfold.layers.kernels.reference.attention import Reading
 
 Softmax = tuple[Array, Array, Array]  # the top score and the total weight, [queries, 1], and the weighted values
@@ -124,16 +125,17 @@ def delta_tokens(
 def multiply(x: Sequence[Array], values: Array, scales: Array | None) -> Array:
     """`x` times a tile of weights `[depth, columns]`, which is decoded here if it has scales.
 
-    For MXFP4 `x` is the even inputs and the odd ones, to match each byte's two halves. Otherwise it is one array.
+    For 4-bit codes `x` is the even inputs and the odd ones, to match each byte's two halves. Otherwise it is one array.
     """
     if scales is None:
         return dot(x[0], values)
     codes, (blocks, columns) = values.astype(jnp.int32), scales.shape
-    scales = decode_exponent(scales) if len(x) == 2 else scales
+    decode = levels if scales.dtype == jnp.bfloat16 else decode_minifloat  # only integer codes have such scales
+    scales = decode_exponent(scales) if scales.dtype == jnp.uint8 else scales.astype(jnp.float32)
     scales = jnp.broadcast_to(scales[:, None], (blocks, len(codes) // blocks, columns)).reshape(codes.shape)
     if len(x) == 1:
-        return dot(x[0], (decode_minifloat(codes, 8) * scales).astype(x[0].dtype))
-    even, odd = ((decode_minifloat(half, 4) * scales).astype(x[0].dtype) for half in (codes, codes >> 4))
+        return dot(x[0], (decode(codes, 8) * scales).astype(x[0].dtype))
+    even, odd = ((decode(half, 4) * scales).astype(x[0].dtype) for half in (codes, codes >> 4))
     return dot(x[0], even) + dot(x[1], odd)
 
 

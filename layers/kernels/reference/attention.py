@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from scanfold.cache.batch import Rows, where
+from scanfold.cache.records import decode
 from scanfold.layers.kernels.reference.linear import product
 from scanfold.layers.kernels.reference.rowwise import fixed_sum
 
@@ -61,7 +62,7 @@ def attend(
 
         def read(pool: Array, offset: int, size: int) -> Array:
             page = table[:, jnp.minimum(place, span - 1) // page_size]
-            records = pool[page, place % page_size].reshape(len(table), block, reading.kv_heads, -1)
+            records = decode(pool[page, place % page_size].reshape(len(table), block, reading.kv_heads, -1))
             # Masking the weights is not enough: 0 times a stale NaN is NaN.
             return where(wanted & (page >= 0), records[..., offset : offset + size], 0)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scanfold.layers.kernels.matrix import PADDED_ROWS, TILE_PANEL, Matrix
+from scanfold.layers.kernels.matrix import Matrix
 
 
 def product(subscripts: str, a: Array, b: Array, narrow: bool = False) -> Array:
@@ -44,8 +44,4 @@ def batched_matmul(x: Array, weight: Matrix, narrow: bool = False) -> Array:
 
 def lookup(ids: Array, weight: Matrix) -> Array:
     """The weight's rows `ids [tokens]`, in float32."""
-    if weight.panel == PADDED_ROWS:  # without unpacking the rest
-        return weight.values[ids][:, : weight.shape[1]].astype(jnp.float32)
-    if weight.panel == TILE_PANEL:
-        return weight.values[ids // TILE_PANEL, : weight.shape[1], ids % TILE_PANEL].astype(jnp.float32)
-    return weight.dense()[ids].astype(jnp.float32)
+    return weight.rows(ids).dense().astype(jnp.float32)
