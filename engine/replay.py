@@ -104,7 +104,8 @@ def _digest(logits: np.ndarray) -> str:
 
 def _setup(model: Model) -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("scanfold", "jax")}
-    return {"kernels": str(model.kernels), "device": jax.devices()[0].device_kind, **versions}
+    formats = {name: value for name in ("quantize", "kv_dtype") if (value := getattr(model, name))}
+    return {"kernels": str(model.kernels), "device": jax.devices()[0].device_kind, **formats, **versions}
 
 
 def _as_json(sampling: Sampling) -> dict[str, Any]:
@@ -187,7 +188,8 @@ def replay(path: Name, model: Model) -> Replay:
     log, differing, choices = Log.read(path), [], []
     now = _setup(model)
     changes = differences(log.model, fingerprint(model))
-    changes += [f"{key}: was {value}, is {now.get(key)}" for key, value in log.setup.items() if now.get(key) != value]
+    pairs = {key: (log.setup.get(key), now.get(key)) for key in log.setup | now}
+    changes += [f"{key}: was {old}, is {new}" for key, (old, new) in pairs.items() if old != new]
     read_prompt([log.prompt + log.tokens], None, model.vocab_size)
     for index, (logits, drawn) in enumerate(log.run(model, follow=True)):
         token, logprobs = log.tokens[index], logits - np.logaddexp.reduce(logits, dtype=np.float64)

@@ -85,6 +85,19 @@ class Linear(Layer):
     def outputs(self) -> int:
         return self.weight.shape[0] + (self.rest.outputs if self.rest else 0)
 
+    @property
+    def chain(self) -> list[Linear]:
+        """This and the `rest`, each with one matrix."""
+        return [self, *(self.rest.chain if self.rest else [])]
+
+    def dense(self) -> np.ndarray:
+        """All the parts' weights as floats on the host, without any adapter."""
+        return np.concatenate([part.weight.dense() for part in self.chain], axis=-2)
+
+    def whole_bias(self) -> np.ndarray | None:
+        biases = [np.zeros(x.weight.shape[0], np.float32) if x.bias is None else x.bias for x in self.chain]
+        return None if all(part.bias is None for part in self.chain) else np.concatenate(biases, axis=-1)
+
     def width(self, part: str) -> int:
         return self.rest.width(part) if self.rest and part not in dict(self.parts) else dict(self.parts)[part]
 

@@ -14,6 +14,7 @@ from scanfold.cache.batch import Batch, static, where
 from scanfold.cache.checks import check_values
 from scanfold.cache.names import in_units, named, nbytes, table
 from scanfold.layers.block import Block
+from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 from scanfold.layers.norm import Norm
@@ -48,6 +49,12 @@ class Model(Layer):
     def embed_size(self) -> int:
         return self.embedding.inputs
 
+    @property
+    def quantize(self) -> str | None:
+        """As given to `load` or `prepare`."""
+        matrices = jax.tree.leaves(self, lambda x: isinstance(x, Matrix))
+        return next((f"int{x.bits}" for x in matrices if isinstance(x, Matrix) and x.bits), None)
+
     def __repr__(self) -> str:
         def is_part(node: Any) -> bool:
             return isinstance(node, Layer) and not isinstance(node, Model | Block)
@@ -62,7 +69,7 @@ class Model(Layer):
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):  # a tree of labels or masks
             return f"Model({named(self)})"
         parts = {name: (describe(part), nbytes(part)) for name, part in named(self, is_part).items()}
-        return table(f"Model: {self.dtype}, {self.kernels} kernels, {in_units(nbytes(self))}", parts)
+        return table(f"Model: {self.quantize or self.dtype}, {self.kernels} kernels, {in_units(nbytes(self))}", parts)
 
     def embed(self, tokens: Array) -> Array:
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""

@@ -34,6 +34,12 @@ def rows_of(counts, starts, slots=None, width=None):
     return Rows(*(np.array(field, np.int32) for field in fields), width or int(counts.max())), int(sum(counts + 1))
 
 
+def rounds_inputs(kernels, dtype):
+    """Whether products take both sides in the dtype of the weights or of the pool."""
+    has_pairs = getattr(kernels, "instruction_set", None) == "avx512dot" and dtype == jnp.bfloat16
+    return has_pairs or (kernels.name == "pallas" and dtype != jnp.float32)
+
+
 def test_the_native_kernels_were_built():
     assert NATIVE[-1].instruction_set == "baseline"
 
@@ -43,7 +49,7 @@ def test_the_native_kernels_were_built():
 def test_matmul_and_lookup(kernels, dtype):
     for rows, inputs, widths in [(1, 1, (1,)), (7, 33, (5, 64, 30)), (203, 70, (97,))]:
         x, bias, weight = normal(0, rows, inputs), normal(1, sum(widths)), normal(2, sum(widths), inputs).astype(dtype)
-        x = x.astype(dtype).astype(np.float32) if kernels.name == "pallas" else x
+        x = x.astype(dtype).astype(np.float32) if rounds_inputs(kernels, dtype) else x
         matrix = store(plain := Matrix(weight, weight.shape), dtype, kernels.panel(plain))
         parts = jax.jit(functools.partial(kernels.matmul, widths=widths))(x, matrix, bias)
         assert [part.shape[1] for part in parts] == list(widths)
@@ -192,8 +198,8 @@ def paged_attention(kernels, q, keys, values, counts, page, dtype=jnp.float32, s
     ],
 )
 def test_attention(kernels, group, key_size, value_size, page, window, dtype):
-    lengths, counts = [1100, 1, 9, 131], [1, 1, 0, 75]
-    tolerance = 4 * float(jnp.finfo(dtype).eps) if kernels.name == "pallas" and dtype != jnp.float32 else 1e-5
+    lengths, counts = [1100, 1, 9, 540], [1, 1, 0, 75]  # the last row's queries straddle a segment of 512
+    tolerance = 4 * float(jnp.finfo(dtype).eps) if rounds_inputs(kernels, dtype) else 1e-5
     q = [normal(n, count, 2 * group, key_size) for n, count in zip(lengths, counts, strict=True)]
     keys, values = ([normal(n + size, n, 2, size).astype(dtype) for n in lengths] for size in (key_size, value_size))
     sinks = normal(0, 2 * group) if window else None

@@ -6,6 +6,7 @@ named by a hash of every token up to its end, so prompts that begin alike share 
 
 import hashlib
 import itertools
+import platform
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,9 +30,9 @@ class Entry(NamedTuple):
 
 def _bits_depend_on(runner: Runner) -> Any:
     kernels = runner.model.kernels
-    compiler = ARITHMETIC if kernels.name == "native" else (jax.__version__, jax.devices()[0].device_kind, ARITHMETIC)
+    compiler = platform.machine() if kernels.name == "native" else (jax.__version__, jax.devices()[0].device_kind)
     layout = [[(shape, dtype.name) for shape, dtype in parts] for parts in runner.layout]
-    return fingerprint(runner.model), str(kernels), compiler, runner.sizes.page_size, layout
+    return fingerprint(runner.model), str(kernels), compiler, ARITHMETIC, runner.sizes.page_size, layout
 
 
 class Archive:

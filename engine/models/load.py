@@ -20,7 +20,8 @@ from scanfold.engine.models import (
 )
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.prepare import DTYPES, check_options, dtype_name, prepare
-from scanfold.engine.models.weights import Weights, read_tensors
+from scanfold.engine.models.quantized import original_tensors, restored
+from scanfold.engine.models.weights import Weights
 from scanfold.engine.source import Name, Source
 from scanfold.engine.text.special import eos_ids
 from scanfold.layers import Model
@@ -89,11 +90,11 @@ def load(
     choose_kernels(kernels, exact)  # a choice that cannot run is refused before any download
     source = Source(name_or_folder)
     family, config = read_config(source.json("config.json", required=True))
-    weights = Weights(read_tensors(source), config.section("quantization_config"))
+    weights = Weights(original_tensors(source), config.section("quantization_config"))
     model = family(config, weights)
     weights.check_all_used()
     saved = model.embedding.weight.values.dtype.name
-    model = model.replace(
+    model = restored(model, source).replace(
         dtype=saved if saved in DTYPES else "float32",
         eos_ids=tuple(token for token in eos_ids(source) if token < model.vocab_size),
         context=config.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None,

@@ -12,7 +12,8 @@ import numpy as np
 
 from scanfold.engine.models.config import Config
 from scanfold.engine.models.load import read_config
-from scanfold.engine.models.weights import Weights, read_tensors
+from scanfold.engine.models.quantized import original_tensors
+from scanfold.engine.models.weights import Weights
 from scanfold.engine.source import Source
 from scanfold.layers import Model
 from scanfold.layers.stored import Stored
@@ -60,7 +61,7 @@ class Origins:
     """`model` has the checkpoint's layers, with addresses for weights."""
 
     def __init__(self, source: Source, tied: bool) -> None:
-        self.config, tensors = source.json("config.json", required=True), read_tensors(source)
+        self.config, tensors = source.json("config.json", required=True), original_tensors(source)
         family, config = read_config(self.config)
         real = Weights(tensors, config.section("quantization_config"))
         family(config, real)

@@ -47,9 +47,11 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in _assemble(config)[1].tensors.items()}
 
 
-def outline(config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str | Kernels = "auto") -> Model:
+def outline(
+    config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str | Kernels = "auto", **options: Any
+) -> Model:
     """What `load` would return, with a `jax.ShapeDtypeStruct` for each leaf. No weights are allocated."""
     model, _ = _assemble(config)
     return jax.eval_shape(
-        lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, None, kernels)
+        lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, kernels=kernels, **options)
     )

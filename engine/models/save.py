@@ -14,9 +14,10 @@ from safetensors.numpy import save_file
 from scanfold.cache.names import named
 from scanfold.engine.files import replacing
 from scanfold.engine.lora import is_linear, merge_lora
+from scanfold.engine.models import quantized
 from scanfold.engine.models.origins import Origins
 from scanfold.engine.source import Name, Source
-from scanfold.layers import Linear, Model
+from scanfold.layers import Model
 
 SHARD_BYTES = 2 << 30
 COPIED = (
@@ -31,26 +32,20 @@ def new_folder(folder: Name) -> Any:
     return replacing(folder)
 
 
-def _arrays(node: Any) -> tuple[Any, Any]:
-    """A leaf's matrix, if it has one, and its small array, if it has one."""
-    if not is_linear(node):
-        return None, np.asarray(node)
-    parts: list[Linear] = [node]
-    while parts[-1].rest:
-        parts.append(parts[-1].rest)
-    weight = np.concatenate([np.asarray(part.weight.dense()) for part in parts], axis=-2)
-    if all(part.bias is None for part in parts):
-        return weight, None
-    biases = [np.zeros(part.weight.shape[0], np.float32) if part.bias is None else part.bias for part in parts]
-    return weight, np.concatenate(biases, axis=-1)
+def _check_layers(model: Model, origins: Origins, base: Name) -> None:
+    def shapes(model: Model) -> dict[str, Any]:
+        return {
+            name: (x.weight.groups, x.outputs, x.inputs, np.shape(x.whole_bias())) if is_linear(x) else x.shape
+            for name, x in named(model, is_linear).items()
+        }
+
+    if shapes(model) != shapes(origins.model):
+        raise ValueError(f"This model does not have the layers of {base}. Give the checkpoint that it came from.")
 
 
-def _tensors(model: Model, origins: Origins, base: Name) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: Model, origins: Origins) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor, as soon as all of it has been found."""
     ours, theirs = named(model, is_linear), named(origins.model, is_linear)
-    mismatch = ValueError(f"This model does not have the layers of {base}. Give the checkpoint that it came from.")
-    if list(ours) != list(theirs):
-        raise mismatch
     tensors: dict[str, np.ndarray] = {}
     missing = {name: math.prod(shape) for name, shape in origins.shapes.items()}
 
@@ -61,9 +56,8 @@ def _tensors(model: Model, origins: Origins, base: Name) -> Iterator[tuple[str, 
         missing[name] -= values.size
 
     for node, origin in zip(ours.values(), theirs.values(), strict=True):
-        (matrix, small), addresses = _arrays(node), origin.bias if is_linear(origin) else origin
-        if np.shape(small) != np.shape(addresses) or (is_linear(node) and matrix.shape != origin.weight.values.shape):
-            raise mismatch
+        matrix, small = (node.dense(), node.whole_bias()) if is_linear(node) else (np.empty(0), np.asarray(node))
+        addresses = origin.bias if is_linear(origin) else origin
         spans = origins.spans(origin.weight.values) if is_linear(node) else ()
         for name, group, outputs, rows, columns, transposed in spans:
             block = matrix[group][outputs]
@@ -83,12 +77,32 @@ def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.
         if shard and sum(x.nbytes for x in shard.values()) + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard = {}
-        shard[name] = tensor
+        shard[name] = np.ascontiguousarray(tensor)
     yield shard
+
+
+def _write(folder: Path, stem: str, tensors: Iterator[tuple[str, np.ndarray]]) -> tuple[dict[str, str], int]:
+    """The file of each tensor, and their bytes."""
+    files, size = dict[str, str](), 0
+    for number, shard in enumerate(_shards(tensors), 1):
+        save_file(shard, path := folder / f"{stem}-{number:05}.safetensors", {"format": "pt"})
+        files, size = files | dict.fromkeys(shard, path.name), size + sum(x.nbytes for x in shard.values())
+    return files, size
+
+
+def _write_floats(folder: Path, model: Model, origins: Origins) -> None:
+    files, size = _write(folder, "model", _tensors(model, origins))
+    if len(names := set(files.values())) == 1:
+        (folder / names.pop()).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def save(folder: Name, model: Model, base: Name) -> None:
     """Write a new folder that `load` and transformers read. An adapter is merged; FP8 and MXFP4 become floats.
+
+    A model with `quantize` keeps its codes, and only `load` reads that folder.
 
     Args:
         base: the checkpoint that the model was loaded from. A model is only its weights, so the config, the tokenizer,
@@ -97,18 +111,14 @@ def save(folder: Name, model: Model, base: Name) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"Expected a folder and then a model, not a {type(model).__name__}.")
     with new_folder(folder) as temporary:
-        source = Source(base)
-        origins = Origins(source, tied=model.head is None)
+        source, model = Source(base), merge_lora(model)
+        _check_layers(model, origins := Origins(source, tied=model.head is None), base)
         temporary.mkdir()
-        files, size = dict[str, str](), 0
-        for number, shard in enumerate(_shards(_tensors(merge_lora(model), origins, base)), 1):
-            save_file(shard, path := temporary / f"model-{number:05}.safetensors", {"format": "pt"})
-            files, size = files | dict.fromkeys(shard, path.name), size + sum(x.nbytes for x in shard.values())
-        if number == 1:
-            path.rename(temporary / "model.safetensors")
+        if model.quantize:
+            files, _ = _write(temporary, "quantized", quantized.arrays(model))
+            quantized.write_manifest(temporary, model.dtype, origins.shapes, sorted(set(files.values())))
         else:
-            index = {"metadata": {"total_size": size}, "weight_map": files}
-            (temporary / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            _write_floats(temporary, model, origins)
         for section in filter(None, (origins.config, origins.config.get("text_config"))):
             section.pop("torch_dtype", None)
             section["dtype"] = model.dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,11 @@ def read_tensors(source: Source) -> dict[str, Stored]:
             f"{source.name} has neither model.safetensors nor an index of shards. Use a checkpoint in safetensors "
             "format: GGUF is not supported, and pickles are never read."
         )
-    shards = sorted(set(map(str, index.values())))
+    return read_shards(source, index.values())
+
+
+def read_shards(source: Source, names: Iterable[Any]) -> dict[str, Stored]:
+    shards = sorted(set(map(str, names)))
     if outside := [shard for shard in shards if Path(shard).name != shard]:
         raise ValueError(f"The index of {source.name} names {outside[0]}, outside its folder. Use plain file names.")
     paths = [source.require(shard) for shard in shards]

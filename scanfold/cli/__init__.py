@@ -28,7 +28,9 @@ class Commands(click.Group):
         except RuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise click.ClickException("Out of memory. Lower --max-len, or use a smaller model or --dtype.") from None
+            raise click.ClickException(
+                "Out of memory. Lower --max-len, or use --quantize or a smaller model."
+            ) from None
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -45,7 +47,10 @@ kernel_options = together(
     click.option("--exact", is_flag=True, help="Ask an accelerator for the same bits however a token is computed."),
 )
 load_options = together(
-    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"), kernel_options
+    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"),
+    click.option("--quantize", help="int8 or int4, for the weights."),
+    click.option("--kv-dtype", help="int8, for keys and values."),
+    kernel_options,
 )
 model_options = together(click.argument("model"), load_options)
 engine_options = together(
@@ -170,6 +175,7 @@ def replay(file: str, model: str | None, html: str | None, dtype: str | None, **
     log = Log.read(file)
     if not (name := model or log.name):
         raise ValueError(f"{file} does not say where its model is. Give --model.")
+    options |= {key: log.setup.get(key) for key in ("quantize", "kv_dtype")}
     result = sf.replay(file, sf.load(name, dtype or log.model["dtype"], **options))
     click.echo(result)
     if html:
@@ -188,7 +194,7 @@ def bench(model: str, rounds: int, **options: Any) -> None:
     from scanfold.engine.speed import CASES, in_generate
 
     loaded = load(model, **options)
-    click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.dtype}, {loaded.kernels} kernels")
+    click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.quantize or loaded.dtype}, {loaded.kernels} kernels")
     for title, case in CASES.items():
         speeds = [in_generate(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
         click.echo(f"{title}: {max(speeds):.1f} tokens a second")

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from importlib import metadata
+from typing import Any
 
 import jax
 
@@ -27,7 +28,7 @@ def sample_model() -> Model:
     return Model.init(key, 256, embed, blocks).replace(dtype="bfloat16")
 
 
-def report(name: str | None, dtype: str | None, kernels: str, exact: bool) -> Iterator[str]:
+def report(name: str | None, kernels: str, exact: bool, **formats: Any) -> Iterator[str]:
     yield f"python: {platform.python_version()} on {platform.system()} {platform.machine()}"
     wanted = "scanfold", "jax", "libtpu", "flax", "numpy", "tokenizers", "safetensors"
     found = {package.name: package.version for package in metadata.distributions() if package.name.startswith(wanted)}
@@ -37,8 +38,8 @@ def report(name: str | None, dtype: str | None, kernels: str, exact: bool) -> It
 
     chosen = choose_kernels(kernels, exact)  # as an object, which `prepare` takes unchecked
     yield f"chosen kernels: {chosen}"
-    model = load(name, dtype, kernels=chosen) if name else prepare(sample_model(), dtype, kernels=chosen)
-    yield f"model: {name or 'a built-in sample'}, {model.dtype}"
+    model = load(name, kernels=chosen, **formats) if name else prepare(sample_model(), kernels=chosen, **formats)
+    yield f"model: {name or 'a built-in sample'}, {model.quantize or model.dtype}"
     if chosen.name != "pallas":
         yield "checks: none, since only Pallas kernels are compiled on the spot"
         return

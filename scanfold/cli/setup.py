@@ -12,6 +12,8 @@ from scanfold.layers import Model
 class Setup:
     model: str
     dtype: str | None
+    quantize: str | None
+    kv_dtype: str | None
     kernels: str
     exact: bool
     max_len: int | None
@@ -25,7 +27,7 @@ class Setup:
         return cls(*(options.pop(field.name) for field in dataclasses.fields(cls)))
 
     def _load(self, name: str) -> Model:
-        return sf.load(name, dtype=self.dtype, kernels=self.kernels, exact=self.exact)
+        return sf.load(name, self.dtype, self.quantize, self.kernels, exact=self.exact, kv_dtype=self.kv_dtype)
 
     @functools.cached_property
     def loaded(self) -> Model:
