@@ -24,6 +24,7 @@ from scanfold.engine.host import whole_number
 from scanfold.engine.inputs import read_prompt
 from scanfold.engine.sampling import Sampler, Sampling, request_samplers
 from scanfold.engine.source import Name
+from scanfold.engine.text.grammar import Constraint, Grammar
 from scanfold.engine.text.tokenizer import Tokenizer
 from scanfold.layers import Model
 
@@ -163,7 +164,8 @@ class Engine:
                 `prompt_logprobs`: score the prompt too, which means computing all of it.
                 `namespace`: requests share cached prefixes only within one.
                 `sample`: which of the seed's streams to draw from, as for row `sample` of a fork.
-                `skip_special_tokens`: False keeps them in the text.
+                `grammar`: a `Grammar` that the reply must follow. It ends with the reason "stop" once that is complete.
+                `keep_special`: the special tokens, as text, that are not left out of the text.
                 `on_update`: called on the engine's thread when there is something to `poll`. It must be quick.
         """
         (sampler,) = request_samplers(sampling, 1, self.model.vocab_size)
@@ -232,7 +234,8 @@ class Engine:
         prompt_logprobs: bool = False,
         namespace: str = "",
         sample: int = 0,
-        skip_special_tokens: bool = True,
+        grammar: Grammar | None = None,
+        keep_special: Texts = (),
         on_update: Callable[[], object] | None = None,
     ) -> Sequence:
         most, budget = self.sizes.max_len, whole_number("max_new_tokens", max_new_tokens)
@@ -243,8 +246,11 @@ class Engine:
             )
         if whole_number("top_logprobs", top_logprobs) > MOST_ALTERNATIVES:
             raise ValueError(f"top_logprobs is {top_logprobs}. It can be at most {MOST_ALTERNATIVES}.")
-        if stop_strings and self.tokenizer is None:
-            raise ValueError("stop_strings need a tokenizer. Give Engine one, or stop on token ids.")
+        if (stop_strings or grammar is not None) and self.tokenizer is None:
+            raise ValueError("stop_strings and grammar need a tokenizer. Give Engine one.")
+        constraint = None
+        if grammar is not None and self.tokenizer:
+            constraint = Constraint(grammar, self.tokenizer._vocabulary, self.model.vocab_size)
         if not isinstance(namespace, str):
             raise TypeError(f"namespace must be a string, not {namespace!r}.")
         stops = set(np.asarray(stop_ids(self.model, stop)).tolist()) - {-1}
@@ -254,8 +260,9 @@ class Engine:
             min(len(ids) + budget, most),
             sampler._replace(indices=np.int32(whole_number("sample", sample))),
             stops,
-            self.tokenizer.stream(stop_strings, ids, stops, skip_special_tokens) if self.tokenizer else None,
+            self.tokenizer.stream(stop_strings, ids, stops, keep_special) if self.tokenizer else None,
             namespace,
             top_logprobs,
             bool(prompt_logprobs),
+            constraint,
         )

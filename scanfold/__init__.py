@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from scanfold.engine.state_file import save_state as save_state
     from scanfold.engine.step import init_state as init_state
     from scanfold.engine.step import step as step
+    from scanfold.engine.text.grammar import Grammar as Grammar
     from scanfold.engine.text.tokenizer import Tokenizer as Tokenizer
     from scanfold.engine.text.tokenizer import load_tokenizer as load_tokenizer
 
@@ -57,6 +58,7 @@ _MODULES = {
     "engine.score": ("score",),
     "engine.state_file": ("load_state", "save_state"),
     "engine.step": ("init_state", "step"),
+    "engine.text.grammar": ("Grammar",),
     "engine.text.tokenizer": ("Tokenizer", "load_tokenizer"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -19,6 +19,7 @@ from scanfold.engine.batching.stats import Stats
 
 MESSAGES_KEPT = 4  # snapshots after the last so many messages of a prompt, and after its first
 MOST_PADDING = 24  # tokens; more than that costs more than another step
+NOTHING_TO_DRAW = "No token can be drawn: the logits are not finite, or all are banned. Check logit_bias and dtype."
 
 
 class Step(NamedTuple):
@@ -256,10 +257,8 @@ class Scheduler:
         new, accepted = Result(finish_reason="length" if len(sequence.ids) >= sequence.limit else None), 0
         for index, draft in enumerate([] if new.finish_reason else [*drafts, None], first):
             if (token := int(scores.tokens[index])) < 0:
-                problem = (
-                    "No token can be drawn: the logits are not finite, or all are banned. Check logit_bias and dtype."
-                )
-                return self._finish(sequence, new, ValueError(problem))
+                problem = sequence.constraint and sequence.constraint.problem
+                return self._finish(sequence, new, ValueError(problem or NOTHING_TO_DRAW))
             sequence.append(
                 token, float(scores.logprobs[index]), scores.alternatives(index, sequence.top_logprobs), new
             )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 from scanfold.engine.batching.request import Alternatives, CacheReport, Request, Result
 from scanfold.engine.batching.speculate import Backoff
 from scanfold.engine.sampling import Sampler
+from scanfold.engine.text.grammar import Constraint
 from scanfold.engine.text.stream import TextStream
 
 
@@ -23,15 +23,13 @@ class Sequence:
     namespace: str
     top_logprobs: int
     scores_prompt: bool
-    constraint: Any = None  # see `Constraint`
+    constraint: Constraint | None
 
     slot: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)
     computed: int = 0  # tokens whose step has been dispatched
     unread: int = 0  # tokens drawn on the device that are not yet in `ids`
-    marks: list[int] = dataclasses.field(
-        default_factory=list
-    )  # the page boundaries ahead at which to snapshot, in order
+    marks: list[int] = dataclasses.field(default_factory=list)  # page boundaries ahead to snapshot at, in order
     latest: tuple[int, int] | None = None  # the length and the slot of a snapshot that is not yet in the tree
     leader: tuple[Sequence, int] | None = None  # it waits until that sequence has computed so many tokens
     short_of: int = 0  # it is known not to fit in so many pages

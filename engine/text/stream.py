@@ -14,15 +14,15 @@ class TextStream:
         eos_ids: Collection[int],
         stop_strings: Sequence[str],
         context: Sequence[int],
-        skip_special_tokens: bool,
+        hidden: Collection[int],
     ) -> None:
         self._stops = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
         if not all(isinstance(stop, str) and stop for stop in self._stops):
             raise ValueError("A stop string is empty or is not text. Remove it.")
-        self._tokenizer, self._eos_ids, self._skip = tokenizer, eos_ids, skip_special_tokens
-        self._ids = [int(token) for token in context[-8:]]
-        self._decoder = tokenizer.decode_stream(self._ids, skip_special_tokens=skip_special_tokens)
-        self._decoded = len(tokenizer.decode(self._ids, self._skip))  # characters of `_ids` that are accounted for
+        self._tokenizer, self._eos_ids, self._hidden = tokenizer, eos_ids, hidden
+        self._ids = [int(token) for token in context[-8:] if int(token) not in hidden]
+        self._decoder = tokenizer.decode_stream(self._ids, skip_special_tokens=False)
+        self._decoded = len(tokenizer.decode(self._ids, False))  # characters of `_ids` that are accounted for
         self._held = ""
         self.stopped = False  # by an EOS id or a stop string
 
@@ -33,6 +33,8 @@ class TextStream:
         if int(token) in self._eos_ids:
             text, self.stopped = self.finish(), True
             return text
+        if int(token) in self._hidden:
+            return ""
         self._ids.append(int(token))
         return self._release(self._decoder.step(int(token)) or "")
 
@@ -40,7 +42,7 @@ class TextStream:
         """The text still held back when the reply ends. Half a character becomes U+FFFD, as in `decode`."""
         if self.stopped:
             return ""
-        text = self._release(self._tokenizer.decode(self._ids, self._skip)[self._decoded :]) + self._held
+        text = self._release(self._tokenizer.decode(self._ids, False)[self._decoded :]) + self._held
         self._held = ""
         return text
 

@@ -1,10 +1,14 @@
 """Text and chats as token ids."""
 
+import functools
+import itertools
+import json
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import llguidance
 import numpy as np
 import tokenizers
 from jax.typing import ArrayLike
@@ -17,7 +21,11 @@ from scanfold.engine.text.template import render
 Messages = Sequence[Mapping[str, Any]]
 
 # Marks that pass through a template unharmed, and that no text contains.
-QUOTED, REPLY = uuid.uuid4().hex, uuid.uuid4().hex
+QUOTED, CUT, REPLY = (uuid.uuid4().hex for _ in range(3))
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Tokenizer:
@@ -35,10 +43,14 @@ class Tokenizer:
             raise ValueError(f"tokenizer.json of {source.name} is damaged ({error}). Download it again.") from None
         self.eos_ids = eos_ids(source)
         self._special = {token.content: number for number, token in self._core.added_tokens.items() if token.special}
-        self._special_text = re.compile("|".join(map(re.escape, sorted(self._special, key=len)[::-1])) or "(?!)")
+        self._special_text, self._definition = _any_of(self._special), definition
         self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get(
             "chat_template"
         )
+        # DeepSeek's tokens for turns, among others, are not flagged as special.
+        added, templates = (token.content for token in self._core.added_tokens.values()), str(self._templates)
+        markup = [text for text in added if re.fullmatch("<.+>", text) and text in templates]
+        self._quotable = _any_of([*self._special, *markup])
 
     @property
     def has_chat_template(self) -> bool:
@@ -68,15 +80,35 @@ class Tokenizer:
         stop_strings: Sequence[str] = (),
         context: Sequence[int] = (),
         stop: Collection[int] | None = None,
-        skip_special_tokens: bool = True,
+        keep_special: Collection[str] = (),
     ) -> TextStream:
         """Decodes a reply as its ids arrive, up to a stop string or a `stop` id, which are by default the EOS ids.
 
-        `context` is the ids before the reply, which may decide its first space.
+        `context` is the ids before the reply, which may decide its first space. Of the special tokens, only those in
+        `keep_special` give text.
         """
-        return TextStream(
-            self._core, self.eos_ids if stop is None else stop, stop_strings, context, skip_special_tokens
-        )
+        hidden = {number for text, number in self._special.items() if text not in keep_special}
+        return TextStream(self._core, self.eos_ids if stop is None else stop, stop_strings, context, hidden)
+
+    @functools.cached_property
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        """The bytes of every token, for grammars."""
+        size = self._core.get_vocab_size()
+        try:
+            return llguidance.LLTokenizer(self._definition, eos_token=[i for i in self.eos_ids if i < size] or None)
+        except ValueError as error:
+            raise ValueError(f"The bytes of {self._name}'s tokens are unknown ({error}). Use no grammar.") from None
+
+    def token_bytes(self, token: int) -> bytes:
+        """They need not be whole characters."""
+        return self._vocabulary.decode_bytes([token]) if token < self._vocabulary.vocab_size else b""
+
+    def _in_lark(self, text: str) -> str:
+        """What a grammar calls this text. It names special tokens by their ids."""
+        rule = []
+        for is_special, run in itertools.groupby(self.encode(text, False), self._vocabulary.is_special_token):
+            rule += [f"<[{token}]>" for token in run] if is_special else [json.dumps(self.decode([*run], False))]
+        return " ".join(rule)
 
     def chat(
         self,
@@ -100,7 +132,8 @@ class Tokenizer:
         if not 0 <= since <= len(messages):
             raise ValueError(f"since is {since}. It must be from 0 to the number of messages, {len(messages)}.")
         quoted = [message if message["role"] == "assistant" else self._quote(message) for message in messages]
-        options = {"tools": self._quote(tools), "add_generation_prompt": add_generation_prompt, **template_options}
+        options = {"tools": self._quote(tools), "add_generation_prompt": add_generation_prompt}
+        options |= self._quote(template_options)
         if since and messages[since - 1]["role"] == "assistant":
             return self._encode_chat(self._after_reply(quoted, since - 1, options)[1])
         text = self._render(quoted, options)
@@ -128,24 +161,31 @@ class Tokenizer:
             "This chat template does not end a reply with a special token. Start a new state, with since=0."
         )
 
-    def _render(self, messages: Messages, options: dict[str, Any]) -> str:
+    def _template(self, with_tools: bool) -> str:
         template = self._templates
         if isinstance(template, list):
             by_name = {entry["name"]: entry["template"] for entry in template}
-            template = by_name.get("tool_use" if options["tools"] else "default") or by_name.get("default")
+            template = by_name.get("tool_use" if with_tools else "default") or by_name.get("default")
         if not template:
             raise ValueError(f"{self._name} has no chat template. Give it a raw prompt, with --raw or encode().")
-        return render(template, {**self._named, "messages": messages, "documents": None, **options})
+        return template
+
+    def _render(self, messages: Messages, options: dict[str, Any]) -> str:
+        return render(
+            self._template(bool(options["tools"])), {**self._named, "messages": messages, "documents": None, **options}
+        )
 
     def _quote(self, value: Any) -> Any:
         """Break up the special tokens in every string, so that they cannot forge a turn."""
         if isinstance(value, str):
-            return self._special_text.sub(lambda token: token[0][0] + QUOTED + token[0][1:], value)
+            return self._quotable.sub(lambda m: m[0][0] + (QUOTED if m[0] in self._special else CUT) + m[0][1:], value)
         if isinstance(value, Mapping):
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         return [self._quote(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _encode_chat(self, text: str) -> list[int]:
+        if CUT in text:  # the tokenizer can be told to pass over special tokens, but not other added ones
+            return [token for piece in text.split(CUT) for token in self._encode_chat(piece)]
         if QUOTED not in text:  # in one piece, since a tokenizer may treat the start of a text specially
             return self._encode(text, add_special_tokens=False)
         ids: list[int] = []

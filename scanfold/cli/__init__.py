@@ -161,6 +161,38 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
 
 
 @main.command()
+@engine_options
+@size_options
+@click.option("--host", default="127.0.0.1", help="Only this machine can reach the default.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any that is free.")
+@click.option("--api-key", envvar="SCANFOLD_API_KEY", show_envvar=True, help="Clients must send it as a bearer token.")
+@click.option("--allow-origin", "origins", multiple=True, help="A web page that may call it. May be repeated.")
+@click.option("--max-queue", type=click.IntRange(min=0), default=1024, help="Replies that may wait for their turn.")
+@click.option("--chunk-size", type=click.IntRange(min=1), default=512, help="The most tokens in a step.")
+def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], max_queue: int, **options: Any) -> None:
+    """Serve OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
+    try:
+        from scanfold.server import listen
+    except ModuleNotFoundError as error:
+        raise ValueError(f"The server needs {error.name}. Run: pip install 'scanfold[server]'") from None
+    with listen.bound(host, port) as socket:
+        use_compilation_cache()
+        from scanfold.cli.setup import Setup
+        from scanfold.server.app import make_app
+        from scanfold.server.service import Service
+
+        setup = Setup.take(options)
+        service = Service(setup.model, max_queue)
+        listen.serve(
+            make_app(service, api_key, origins),
+            socket,
+            lambda: service.start(setup.tokenizer, setup.engine(**options)),
+            service.close,
+            bool(api_key),
+        )
+
+
+@main.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.option("--model", help="Another model, or the same one in another place.  [default: the log's]")
 @click.option("--html", type=click.Path(dir_okay=False, writable=True), help="Write a page of the tokens' logprobs.")

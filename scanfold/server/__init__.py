@@ -1,0 +1,1 @@
+"""OpenAI's API over an `Engine`. It is reached through `scanfold serve`, and exports nothing."""

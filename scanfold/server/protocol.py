@@ -1,0 +1,220 @@
+"""The bodies of requests, and their limits. A null means the default, and an unknown field is an error."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from scanfold.engine.sampling import MAX_BIASES, RANGES, Sampling
+
+MAX_DEPTH, MAX_N, MAX_PROMPTS, MAX_MESSAGES, MAX_TOOLS = 64, 128, 1024, 16384, 512
+MAX_STOPS, MAX_STOP_LENGTH, MAX_SCHEMA_BYTES = 64, 256, 128 << 10
+
+
+def _small(schema: Any) -> Any:
+    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
+    return schema
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_small)]
+Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Alternatives = Annotated[StrictInt, Field(ge=0, le=20)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class Body(Fields):
+    model: str = ""  # any name gets the one model, and the reply says which that is
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shallow(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            raise ValueError("send a JSON object, with the header 'Content-Type: application/json'")
+        level: list[Any] = [body]
+        for _ in range(MAX_DEPTH):
+            level = [
+                x
+                for node in level
+                for x in (node.values() if isinstance(node, dict) else node)
+                if isinstance(x, dict | list)
+            ]
+        if level:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        return body
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # a schema is always enforced
+    schema_: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema", "regex"]
+    json_schema: JsonSchema | None = None
+    regex: Annotated[str, AfterValidator(_small)] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> "ResponseFormat":
+        for name in "json_schema", "regex":
+            if (getattr(self, name) is not None) != (self.type == name):
+                raise ValueError(f"give {name} with the type {name}, and with no other")
+        return self
+
+
+class Generating(Body):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[StrictInt, Field(ge=1, le=MAX_N)] = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[Token], Field(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1
+    top_k: Annotated[StrictInt, Field(ge=-1, lt=2**31)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASES)] = {}
+
+    user: str = ""  # changes nothing
+
+    @property
+    def budget(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def sampling(self) -> Sampling:
+        options = {name: getattr(self, name) for name in (*RANGES, "seed", "logit_bias")}
+        return Sampling(**options | {"top_k": max(self.top_k, 0), "top_p": max(self.top_p, 1e-9)})
+
+
+class Completion(Generating):
+    prompt: (
+        str
+        | Annotated[list[Token], Field(min_length=1)]
+        | Annotated[list[str] | list[list[Token]], Field(min_length=1, max_length=MAX_PROMPTS)]
+    )
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+
+class Echoed(Fields):
+    """Clients send back what they were given, with fields of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextPart(Echoed):
+    type: Literal["text"]
+    text: str
+
+
+class Function(Echoed):
+    name: Name
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Echoed):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+    def plain(self) -> dict[str, Any]:
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        thought = self.reasoning_content or self.reasoning
+        fields = self.model_dump(exclude={"reasoning"}) | {"content": text, "reasoning_content": thought}
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+class Definition(Fields):
+    name: Name
+    description: str = ""
+    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Definition
+
+
+class Chatting(Fields):
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Chat(Generating, Chatting):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    modalities: list[Literal["text"]] = []
+    verbosity: Literal["medium"] = "medium"
+
+    # These change nothing in the answer.
+    metadata: Any = None
+    prediction: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+
+
+class Tokenize(Body, Chatting):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+
+
+class Detokenize(Body):
+    tokens: list[Token]
