@@ -36,7 +36,7 @@ def rows_of(counts, starts, slots=None, width=None):
 
 def rounds_inputs(kernels, dtype):
     """Whether products take both sides in the dtype of the weights or of the pool."""
-    has_pairs = getattr(kernels, "instruction_set", None) == "avx512dot" and dtype == jnp.bfloat16
+    has_pairs = getattr(kernels, "instruction_set", None) == "avx512bf16" and dtype == jnp.bfloat16
     return has_pairs or (kernels.name == "pallas" and dtype != jnp.float32)
 
 

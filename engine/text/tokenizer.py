@@ -107,7 +107,8 @@ class Tokenizer:
         """What a grammar calls this text. It names special tokens by their ids."""
         rule = []
         for is_special, run in itertools.groupby(self.encode(text, False), self._vocabulary.is_special_token):
-            rule += [f"<[{token}]>" for token in run] if is_special else [json.dumps(self.decode([*run], False))]
+            ids = list(run)
+            rule += [f"<[{token}]>" for token in ids] if is_special else [json.dumps(self.decode(ids, False))]
         return " ".join(rule)
 
     def chat(

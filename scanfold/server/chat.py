@@ -39,7 +39,7 @@ def turn_of(tokenizer: sf.Tokenizer, body: Chatting, messages: list[Message], an
         tokenizer, plain, tools, names, forced, body.parallel_tool_calls, answer, options | body.chat_template_kwargs
     )
     if effort and not turn.uses("reasoning_effort") and effort != "none":
-        problem = "This model has no levels of reasoning_effort. Leave it out, or set enable_thinking in chat_template_kwargs."
+        problem = "This model has no levels of reasoning_effort. Use enable_thinking in chat_template_kwargs."
         raise Refusal(400, problem, "reasoning_effort")
     return turn
 

@@ -96,8 +96,8 @@ extern "C" void scanfold_set_threads(int threads) { scanfold::set_threads(thread
 extern "C" const char* scanfold_instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    bool dot = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
-    return dot ? "avx512dot avx512 avx2" : "avx512 avx2";
+    if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2";
+    return __builtin_cpu_supports("avx512bf16") ? "avx512bf16 avx512vnni avx512 avx2" : "avx512vnni avx512 avx2";
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
 #elif defined(__aarch64__) && defined(__linux__)

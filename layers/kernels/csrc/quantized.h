@@ -30,7 +30,7 @@ INLINE Bits levels(Bits codes) {
 
 // `dot` adds each lane's four unsigned weights times four signed inputs. With no instruction for that, the inputs are
 // kept as two words of 16-bit pairs: the even ones and the odd ones.
-#if defined(X86_DOT)
+#if defined(X86) && defined(__AVX512VNNI__)
 constexpr int kInputWords = 1, kExcess = 128;
 INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
   Ints four = *inputs - Ints{};

@@ -34,9 +34,6 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 #define X86(name) _mm512_##name
 typedef __m512i X86Ints;
 typedef __m256i X86Halves;
-#if defined(__AVX512VNNI__) && defined(__AVX512BF16__)
-#define X86_DOT
-#endif
 #elif defined(__AVX2__) && SCANFOLD_LANES == 8
 #define X86(name) _mm256_##name
 typedef __m256i X86Ints;
@@ -154,7 +151,7 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
 }
 
 // bfloat16 values can stay as they are, two in each lane, where an instruction multiplies such pairs.
-#if defined(X86_DOT)
+#if defined(X86) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
 INLINE Vec load_pairs(const Bfloat16* from, Int count) { return Vec(_mm512_maskz_loadu_epi16((1ull << count) - 1, from)); }
 INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
