@@ -115,6 +115,8 @@ class Batch:
     commit: Array | None = None  # [rows] how many of the new tokens are not drafts; None means all
     taps: Any = None  # a `Taps`, if anything is captured or edited
     keep_pages: bool = False  # the pages already hold these tokens, and may be shared
+    placement: Any = None  # of the state, on a mesh
+    in_order: bool = False  # the data axis has the rows: they are dense, and row b has slot b and the b-th run of pages
     scope: str = ""
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # values that later layers reuse
 

@@ -44,6 +44,11 @@ def claim(state: State, lengths: Array) -> tuple[Array, Array]:
 
 def separate(state: State, whole: Array | None = None) -> State:
     """Give each row its own copy of the pages that it can still write, or of all of them where `whole [rows]`."""
+    if state.by_row:
+        layers = map_paged(lambda x: Paged(x.pool[state.table.ravel()]), state.layers)
+        table = jnp.arange(state.pages, dtype=jnp.int32).reshape(state.table.shape)
+        lost = (holding(state, state.lengths) & (state.table < 0)).any(axis=1)
+        return state.replace(table=table, layers=layers).flag(lost, Error.OUT_OF_PAGES).placed()
     live, column = holding(state, state.lengths), jnp.arange(state.table.shape[1])
     first = jnp.where(False if whole is None else whole, 0, state.settled // state.page_size)[:, None]
     old, writable = jnp.where(live, state.table, -1), live & (column >= first)
@@ -61,8 +66,8 @@ def separate(state: State, whole: Array | None = None) -> State:
         jnp.take_along_axis(pages, span, axis=1, mode="fill", fill_value=-1).ravel()
         for pages in (old, state.after_reads(jnp.where(moving, dealt, -1)))
     )
-    layers = map_paged(lambda x: Paged(state.kernels.copy_pages(x.pool, targets, sources, None)), state.layers)
-    return state.replace(table=table, layers=layers).flag((live & (table < 0)).any(axis=1), Error.OUT_OF_PAGES)
+    layers = map_paged(lambda x: Paged(state.copy_pages(x.pool, targets, sources)), state.layers)
+    return state.replace(table=table, layers=layers).flag((live & (table < 0)).any(axis=1), Error.OUT_OF_PAGES).placed()
 
 
 def adopt(state: State, rows: Array, other: State, table: Array) -> State:
@@ -72,9 +77,8 @@ def adopt(state: State, rows: Array, other: State, table: Array) -> State:
     """
     kept = jnp.where(holding(state, state.lengths) & ~rows[:, None], state.table, -1)
     home = state.after_reads(deal(in_use(kept, state.pages), in_use(table, other.pages)))
-    copy = state.kernels.copy_pages
     layers = map_paged(
-        lambda ours, theirs: Paged(copy(ours.pool, home, jnp.arange(other.pages), theirs.pool)),
+        lambda ours, theirs: Paged(state.copy_pages(ours.pool, home, jnp.arange(other.pages), theirs.pool)),
         state.layers,
         other.layers,
     )

@@ -39,10 +39,10 @@ def blank_like(parts: Sequence[Any], count: int) -> list[Array]:
     return [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in parts]
 
 
-def copy_parts(kernels: Any, into: Sequence[Array], targets: Any, parts: Sequence[Array], sources: Any) -> list[Array]:
+def copy_parts(state: State, into: Sequence[Array], targets: Any, parts: Sequence[Array], sources: Any) -> list[Array]:
     """Pages or slots `targets` of each array become `sources` of its partner. A negative target is skipped."""
     targets, sources = jnp.atleast_1d(targets), jnp.atleast_1d(sources)
-    return [kernels.copy_pages(x, targets, sources, part) for x, part in zip(into, parts, strict=True)]
+    return [state.copy_pages(x, targets, sources, part) for x, part in zip(into, parts, strict=True)]
 
 
 class PrefixCache(struct.PyTreeNode):
@@ -84,14 +84,14 @@ def store(cache: PrefixCache, state: State, row: ArrayLike = 0, namespace: Names
     found = match(cache.tree, tokens, length, namespace)
     wanted = (found.pages < 0) & (jnp.arange(len(found.pages)) < length // state.page_size)
     tree, new = allocate(cache.tree, wanted, found.pages)
-    cache = cache.replace(pools=copy_parts(state.kernels, cache.pools, new, pools, state.table[row]))
+    cache = cache.replace(pools=copy_parts(state, cache.pools, new, pools, state.table[row]))
     slot = jnp.int32(-1)
     if slotted:
         needed = (length % state.page_size == 0) & (length > found.resumable) & ~(wanted & (new < 0)).any()
         tree, slot = jax.lax.cond(
             needed, lambda: allocate_snapshot(tree, len(cache.snapshots[0])), lambda: (tree, slot)
         )
-        cache = cache.replace(snapshots=copy_parts(state.kernels, cache.snapshots, slot, slotted, row))
+        cache = cache.replace(snapshots=copy_parts(state, cache.snapshots, slot, slotted, row))
     return cache.replace(tree=insert(tree, tokens, new, length, namespace, slot)[0])
 
 

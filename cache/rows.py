@@ -54,7 +54,9 @@ def _fit(other: State, like: State) -> State:
     alike = list(map(type, other.layers)) == list(map(type, like.layers)) and list(other.parts) == list(like.parts)
     layers = jax.tree.map(fit_ring, other.layers, like.layers, is_leaf=is_ring) if alike else ()
     if layout(other.replace(layers=layers)) != layout(like):
-        raise ValueError("The two states were made for different models or dtypes. Make both with the same model.")
+        raise ValueError(
+            "The two states were made for different models, dtypes or meshes. Make both with the same model."
+        )
     fits = other.lengths <= like.room
     return other.replace(
         tokens=where(fits, fit_width(other.tokens, like.max_len, 0), 0),
@@ -74,4 +76,4 @@ def layout(state: State) -> Any:
         state.layers,
         is_leaf=is_paged,
     )
-    return sizes, state.hidden.shape[1:], state.vocab_size
+    return sizes, state.hidden.shape[1:], state.vocab_size, state.placement

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -12,6 +13,8 @@ from jax import Array
 from scanfold.cache.batch import never, static
 from scanfold.cache.checks import peek
 from scanfold.cache.names import in_units, named, nbytes, shape_of, table
+from scanfold.cache.paged import copy_pages
+from scanfold.cache.placement import Mesh, Placement, put, row_shards
 from scanfold.cache.slots import is_paged
 
 
@@ -43,6 +46,7 @@ class State(struct.PyTreeNode):
     positions: int | None = static(default=None)  # how many the model has, if it learned them
     page_size: int = static(default=16)
     fixed_pages: int | None = static(default=None)  # the size of each pool, if it is not enough for every row's max_len
+    placement: Placement | None = static(default=None)  # on a mesh
 
     @property
     def batch(self) -> int:
@@ -74,6 +78,35 @@ class State(struct.PyTreeNode):
     def is_scarce(self) -> bool:
         """Whether the pool can run out."""
         return self.pages < self.batch * self.table.shape[-1]
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.placement.mesh if self.placement else None
+
+    @property
+    def by_row(self) -> bool:
+        """Whether a mesh's data axis has its rows. Each then has its own pages, in order, so that they are near."""
+        return bool(self.mesh and not self.fixed_pages and row_shards(self.mesh, self.batch) > 1)
+
+    def placed(self) -> State:
+        """With each leaf where it belongs on its mesh, so that a program's result suits the same program again."""
+        if not (placement := self.placement):
+            return self
+        specs = placement.specs(self.layers, self.by_row)
+        layers = jax.tree.map(lambda x, spec: put(x, placement.mesh, spec), self.layers, specs)
+        return jax.tree.map(lambda x: put(x, placement.mesh), self.replace(layers=())).replace(layers=layers)
+
+    def joined(self) -> State:
+        """With the layers laid out as on one device."""
+        return self.replace(layers=self.placement.joined(self.layers), placement=None) if self.placement else self
+
+    def dealt(self, placement: Placement | None) -> State:
+        """The inverse of `joined`."""
+        return self.replace(layers=placement.dealt(self.layers), placement=placement).placed() if placement else self
+
+    def copy_pages(self, pool: Array, targets: Array, sources: Array, other: Array | None = None) -> Array:
+        """XLA can divide plain JAX between devices, but not a kernel."""
+        return (copy_pages if self.placement else self.kernels.copy_pages)(pool, targets, sources, other)
 
     @property
     def parts(self) -> dict[str, Any]:

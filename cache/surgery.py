@@ -33,7 +33,7 @@ def _by_row(state: State, part: Any) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _read(state: State, patterns: tuple[str, ...]) -> dict[str, Array]:
-    parts = state.parts
+    parts = state.joined().parts
     return OrderedDict((name, _by_row(state, parts[name])) for name in select(patterns, parts, "part of the state"))
 
 
@@ -48,6 +48,7 @@ def read_state(state: State, names: str | Iterable[str]) -> dict[str, Array]:
 
 @jax.jit
 def _edit(state: State, values: dict[str, Array]) -> State:
+    placement, state = state.placement, state.joined()
     parts, changed, repaged = state.parts, jnp.zeros(state.batch, bool), None
     new: dict[str, Any] = {}
     for pattern, value in values.items():
@@ -65,7 +66,7 @@ def _edit(state: State, values: dict[str, Array]) -> State:
             if is_paged(parts[name]):
                 repaged = differs if repaged is None else repaged | differs
     if repaged is not None:
-        state = separate(state, whole=repaged)
+        state = separate(state.dealt(placement), whole=repaged).joined()
         entries = where(repaged, _entries(state), -1).ravel()
         for name, part in state.parts.items():
             if name in new and is_paged(part):
@@ -74,7 +75,9 @@ def _edit(state: State, values: dict[str, Array]) -> State:
         layers=replace_named(state.layers, {n.removesuffix(".pages"): x for n, x in new.items()}, is_paged, "blocks.")
     )
     # A row at position 0 ignores its state, so the edit would be lost without a word.
-    return state.replace(edited=state.edited | changed).flag(changed & (state.lengths == 0), Error.EMPTY)
+    return (
+        state.replace(edited=state.edited | changed).flag(changed & (state.lengths == 0), Error.EMPTY).dealt(placement)
+    )
 
 
 def edit_state(state: State, values: Mapping[str, ArrayLike]) -> State:

@@ -54,9 +54,14 @@ class Taps(struct.PyTreeNode):
 
     def captured(self, batch: Batch) -> dict[str, Array]:
         """In the order of the layers, which a plain dict would lose on its way out of `jit`."""
-        seen = {key[1]: value for key, value in batch.shared.items() if isinstance(key, tuple) and key[0] == "tap"}
+        seen = {key[1]: batch.shared[key] for key in findings(batch) if key != "edited"}
         select(tuple(self.edits), seen, "value")
         return OrderedDict((name, seen[name]) for name in select(self.capture, seen, "value"))
+
+
+def findings(batch: Batch) -> list[Any]:
+    """The keys of `batch.shared` that taps have written."""
+    return [key for key in batch.shared if key == "edited" or (isinstance(key, tuple) and key[0] == "tap")]
 
 
 def _as_pytree(edit: Any) -> Any:

@@ -12,8 +12,9 @@ import numpy as np
 from tqdm import tqdm
 
 from scanfold.engine.batching.disk import Folder
+from scanfold.engine.batching.hosts import spans_hosts
 from scanfold.engine.batching.request import Request, Result
-from scanfold.engine.batching.runner import MOST_ALTERNATIVES, Runner
+from scanfold.engine.batching.runner import MOST_ALTERNATIVES, follow, lead
 from scanfold.engine.batching.scheduler import Scheduler
 from scanfold.engine.batching.sequence import Sequence
 from scanfold.engine.batching.sizes import choose_sizes
@@ -77,23 +78,25 @@ class Engine:
             raise TypeError("Engine takes models, not their names. Load them with scanfold.load.")
         if draft is not None and (not speculate or draft.vocab_size != model.vocab_size):
             raise ValueError(f"A draft model needs speculate above 0, and the same vocabulary of {model.vocab_size}.")
+        if draft is not None and draft.mesh != model.mesh:
+            raise ValueError("The draft model is not on the model's mesh. Load both with the same one.")
         if cache_dir is not None and (not prefix_cache or not disk_bytes > 0):
             raise ValueError("cache_dir needs prefix_cache, and disk_bytes above 0. Leave out one or the other.")
         whole_number("snapshot_every", snapshot_every, 1)
-        self.tokenizer, self.sizes = (
-            tokenizer,
-            choose_sizes(
-                models, max_batch, max_len, cache_tokens, chunk_size, page_size, snapshots, speculate, prefix_cache
-            ),
-        )
+        wanted = max_batch, max_len, cache_tokens, chunk_size, page_size, snapshots, speculate, prefix_cache
+        self.tokenizer, self.sizes = tokenizer, choose_sizes(models, *wanted)
         folder = None if cache_dir is None else Folder(cache_dir, disk_bytes)
-        self._scheduler = Scheduler([Runner(each, self.sizes) for each in models], prefix_cache, folder, snapshot_every)
-        for program in (
-            tqdm(list(self._scheduler.memory.programs()), "Compiling", leave=False, disable=None) if warm_up else ()
-        ):
-            program()
+        self._scheduler = Scheduler(lead(models, self.sizes), prefix_cache, folder, snapshot_every)
+        if warm_up:
+            for program in tqdm(list(self._scheduler.memory.programs()), "Compiling", leave=False, disable=None):
+                program()
         self._worker = Worker(self._scheduler, folder)
         weakref.finalize(self, self._worker.close)
+
+    @staticmethod
+    def follow(model: Model, draft: Model | None = None) -> None:
+        """On a mesh of several hosts, what every process but 0 calls. It returns when process 0 closes its engine."""
+        follow([model] if draft is None else [model, draft])
 
     @property
     def model(self) -> Model:
@@ -198,6 +201,8 @@ class Engine:
 
         if outline(model) != outline(self.model):
             raise ValueError("The new model differs in its shapes, dtype, kernels or adapter. Make a new Engine.")
+        if spans_hosts(model):
+            raise ValueError("Weights cannot be swapped across hosts. Close this engine, and make a new one.")
         self._worker.swap(model)
 
     def close(self) -> None:

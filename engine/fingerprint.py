@@ -1,4 +1,4 @@
-"""Which model this is, whatever kernels it runs on. Files keep these hashes, so what goes into them must not change."""
+"""Which model this is, on any kernels and mesh. Files keep these hashes, so what goes into them must not change."""
 
 import dataclasses
 import weakref
@@ -10,11 +10,12 @@ import numpy as np
 import xxhash
 
 from scanfold.cache.checks import is_traced
+from scanfold.cache.placement import to_host
 from scanfold.engine.files import add_array
 from scanfold.layers import Model
 from scanfold.layers.kernels.matrix import Matrix
 
-NO_EFFECT = "kernels", "dtype", "eos_ids", "context"  # on what a float32 copy of the model would compute
+NO_EFFECT = "kernels", "dtype", "eos_ids", "context", "mesh"  # on what a float32 copy of the model would compute
 _known: dict[tuple[int, ...], str] = {}  # by the ids of arrays that are alive
 
 
@@ -63,7 +64,7 @@ def _hash(node: Any) -> str:
     leaves = jax.tree.leaves(node)
     if (key := tuple(map(id, leaves))) in _known:
         return _known[key]
-    plain, digest = jax.tree.map(np.asarray, node), xxhash.xxh3_128()
+    plain, digest = jax.tree.map(to_host, node), xxhash.xxh3_128()
     for values in jax.tree.leaves(plain.unpack() if isinstance(plain, Matrix) else plain):
         add_array(digest, "", values)
     if all(isinstance(leaf, jax.Array) for leaf in leaves):  # a NumPy array can change

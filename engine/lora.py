@@ -10,10 +10,11 @@ from jax import Array
 
 from scanfold.cache.batch import static
 from scanfold.cache.names import as_patterns, named, replace_named, select
+from scanfold.cache.placement import Mesh
 from scanfold.engine.host import whole_number
 from scanfold.layers import Linear, Model
 from scanfold.layers.kernels.reference.linear import product
-from scanfold.layers.storage import store
+from scanfold.layers.storage import Form, place
 
 
 class LowRank(struct.PyTreeNode):
@@ -66,8 +67,7 @@ def _adapted(linear: Linear, name: str, change: LowRank) -> Linear:
         raise ValueError(f"The adapter's {name} does not fit this model's. Use the model that it was made for.")
 
     def placed(values: Array) -> Linear:
-        weight = Linear.of(values).weight
-        return Linear(store(weight, jnp.float32, linear.kernels.panel(weight)), kernels=linear.kernels)
+        return Linear(Form("float32", linear.kernels)(Linear.of(values).weight), kernels=linear.kernels)
 
     return linear.replace(lora=(placed(change.down), placed(change.up * change.scale)))
 
@@ -89,15 +89,14 @@ def apply_lora(model: Model, adapter: Adapter) -> Model:
     return replace_named(model, {name: x.replace(lora=loras.get(name)) for name, x in bare.items()}, is_linear)
 
 
-@jax.jit(static_argnums=1)
-def _merged(linear: Linear, dtype: str) -> Linear:
+@jax.jit(static_argnums=(1, 2))
+def _merged(linear: Linear, dtype: str, mesh: Mesh | None) -> Linear:
     def add(linear: Linear, change: Array) -> Linear:
         own, others = jnp.split(change, linear.weight.shape[:1], axis=-2)
-        weight = Linear.of(linear.weight.dense() + own).weight
-        rest = add(linear.rest, others) if linear.rest else None
-        return linear.replace(
-            weight=store(weight, jnp.dtype(dtype), linear.kernels.panel(weight)), rest=rest, lora=None
+        weight = place(
+            Linear.of(linear.weight.dense() + own).weight, Form(dtype, linear.kernels), mesh, linear.weight.split
         )
+        return linear.replace(weight=weight, rest=add(linear.rest, others) if linear.rest else None, lora=None)
 
     down, up = (part.weight.dense() for part in linear.lora or ())
     return add(linear, product("...or,...ri->...oi", up, down))
@@ -105,4 +104,6 @@ def _merged(linear: Linear, dtype: str) -> Linear:
 
 def merge_lora(model: Model) -> Model:
     """The model with its adapter added into its weights, and so rounded to its dtype."""
-    return replace_named(model, {n: _merged(x, model.dtype) for n, x in linears(model).items() if x.lora}, is_linear)
+    return replace_named(
+        model, {n: _merged(x, model.dtype, model.mesh) for n, x in linears(model).items() if x.lora}, is_linear
+    )

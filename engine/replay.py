@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from scanfold.cache import State
+from scanfold.cache.placement import describe
 from scanfold.engine.files import Format, replacing
 from scanfold.engine.fingerprint import differences, fingerprint
 from scanfold.engine.generate import stop_ids
@@ -105,6 +106,7 @@ def _digest(logits: np.ndarray) -> str:
 def _setup(model: Model) -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("scanfold", "jax")}
     formats = {name: value for name in ("quantize", "kv_dtype") if (value := getattr(model, name))}
+    formats |= {"mesh": describe(model.mesh)} if model.mesh else {}
     return {"kernels": str(model.kernels), "device": jax.devices()[0].device_kind, **formats, **versions}
 
 

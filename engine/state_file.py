@@ -1,6 +1,5 @@
-"""States on disk. A file has each row's positions in order, so it knows nothing of pages, ring sizes or kernels."""
+"""States on disk. A file has each row's positions in order, and knows nothing of pages, rings, kernels or meshes."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from scanfold.cache import Paged, Ring, State
 from scanfold.cache.checks import is_traced
 from scanfold.cache.names import named, replace_named
+from scanfold.cache.placement import to_host
 from scanfold.engine.files import Format
 from scanfold.engine.fingerprint import differences, fingerprint
 from scanfold.engine.host import whole_number
@@ -31,7 +31,7 @@ def _parts(state: State) -> dict[str, Any]:
 
 
 def _blank(model: Model, batch: int, max_len: int, **options: Any) -> State:
-    return jax.eval_shape(functools.partial(init_state, batch=batch, max_len=max_len, **options), model)
+    return jax.eval_shape(lambda model: init_state(model, batch, max_len, **options), model)
 
 
 def _positions(lengths: np.ndarray, latest: int = 2**31 - 1) -> tuple[np.ndarray, np.ndarray]:
@@ -55,10 +55,11 @@ def save_state(path: Name, model: Model, state: State) -> None:
     if is_traced(state):
         raise ValueError("A state cannot be saved under jit, scan, vmap or grad. Return it, and save it outside.")
     check_made_for(model, state)
+    state = jax.tree.map(to_host, state).joined() if state.placement else state
     tensors = {name: np.array(getattr(state, name)) for name in PER_ROW}
     tensors["tokens"] = np.array(state.tokens)[_positions(tensors["lengths"])]
     # Some kernels pad their pools.
-    unpadded = _parts(_blank(with_kernels(model, Kernels()), 1, state.max_len))
+    unpadded = _parts(jax.eval_shape(State.joined, _blank(with_kernels(model, Kernels()), 1, state.max_len)))
     for name, part in _parts(state).items():
         if _is_pool(part):
             pages, offsets = _places(state, part)
@@ -71,7 +72,7 @@ def save_state(path: Name, model: Model, state: State) -> None:
 
 
 def load_state(path: Name, model: Model, max_len: int | None = None, *, page_size: int = 16) -> State:
-    """The saved state, with its own `max_len` unless given another. The model may be on other kernels."""
+    """The saved state, with its own `max_len` unless given another. The model's kernels and mesh may differ."""
     if not isinstance(model, Model):
         raise TypeError(f"Expected a path and then a model, not a {type(model).__name__}.")
     max_len = None if max_len is None else whole_number("max_len", max_len, 1)
@@ -83,7 +84,8 @@ def load_state(path: Name, model: Model, max_len: int | None = None, *, page_siz
         state = _blank(model, len(lengths), max_len, page_size=page_size, drafts=header["drafts"])
         if lengths.max() > state.room:
             raise ValueError(f"A row in {path} has {lengths.max()} tokens, but max_len is {max_len}. Raise max_len.")
-        return jax.tree.map(jax.numpy.array, _filled(state, tensors))
+        filled = _filled(jax.eval_shape(State.joined, state), tensors)
+        return filled.dealt(state.placement) if state.placement else jax.tree.map(jax.numpy.array, filled)
     except (KeyError, TypeError, IndexError) as error:
         raise FORMAT.damaged(path, f"{type(error).__name__}: {error}") from None
 

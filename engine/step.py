@@ -56,6 +56,7 @@ def init_state(
 def _empty(model: Model, size: Size, fixed_pages: int | None) -> State:
     zeros, places = jnp.zeros(size.slots, jnp.int32), size.slots * -(-size.max_len // size.page_size)
     table = jnp.arange(places, dtype=jnp.int32) if size.pages >= places else jnp.full(places, -1, jnp.int32)
+    layers, placement = model.init_layers(size)
     return State(
         tokens=jnp.zeros((size.slots, size.max_len), jnp.int32),
         lengths=zeros,
@@ -64,20 +65,21 @@ def _empty(model: Model, size: Size, fixed_pages: int | None) -> State:
         edited=zeros.astype(bool),
         hidden=jnp.zeros((size.slots, size.drafts + 1, model.embed_size), jnp.float32),
         table=table.reshape(size.slots, -1),
-        layers=tuple(block.mixer.init_state(size) for block in model.blocks),
+        layers=layers,
         vocab_size=model.vocab_size,
         kernels=model.kernels,
         positions=model.positions.outputs if model.positions else None,
         page_size=size.page_size,
         fixed_pages=fixed_pages,
-    )
+        placement=placement,
+    ).placed()
 
 
 def check_made_for(model: Model, state: State) -> None:
     """This runs while tracing, so it costs a compiled step nothing."""
     size = Size(1, state.max_len, 1, state.max_len, state.drafts, model.dtype, bool(model.kv_dtype))
     if layout(state) != layout(_empty.eval_shape(model, size, None)):
-        raise ValueError("This state was made for another model or dtype. Make one with init_state(model, ...).")
+        raise ValueError("This state was made for another model, dtype or mesh. Make one with init_state(model, ...).")
 
 
 def _admit(state: State, tokens: Array, rows: Rows, allocate: bool) -> tuple[State, Rows]:
@@ -121,7 +123,10 @@ def advance(
 ) -> Advanced:
     """Run packed `tokens [N]` through the model.
 
-    `rows.slot` names rows of the state, and `rows.start` is their lengths. The last `drafts [rows]` tokens of a row,
+    `rows.slot` names rows of the state, and `rows.start` is their lengths. Unless the pool has a fixed size, there
+    must be one row, or all of them as `Rows.dense` has them.
+
+    The last `drafts [rows]` tokens of a row,
     up to `state.drafts`, stay unsettled until its next step, and until then `roll_back` can forget them.
     With `keep_pages` the pages already hold these tokens. Without `allocate` the caller has filled in the table.
     """
@@ -130,6 +135,10 @@ def advance(
     commit = rows.count - jnp.clip(drafts, 0, jnp.minimum(rows.count, state.drafts))
     accepted = jnp.where(rows.count > 0, rows.start - state.settled[rows.slot], 0)
     batch = Batch(rows, state.table[rows.slot], len(tokens), state.max_len, taps=taps, keep_pages=keep_pages)
+    if state.placement:
+        batch = dataclasses.replace(
+            batch, placement=state.placement, in_order=state.by_row and len(commit) == state.batch
+        )
     if state.drafts:
         batch = dataclasses.replace(batch, accepted=accepted, commit=commit)
     row, position = batch.owners
@@ -146,7 +155,7 @@ def advance(
         hidden=keep_latest(state.hidden, hidden, rows),
         layers=layers,
     )
-    return Advanced(hidden, state, taps.captured(batch) if taps else {})
+    return Advanced(hidden, state.placed(), taps.captured(batch) if taps else {})
 
 
 def logits_of(model: Model, state: State, hidden: Array) -> Array:

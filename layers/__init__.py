@@ -1,6 +1,7 @@
 """Layers as values, from which every family is assembled, and the core operators on plain arrays."""
 
 from scanfold.layers.attention import Attention
+from scanfold.layers.axes import Axis
 from scanfold.layers.block import Block
 from scanfold.layers.gated_delta import GatedDelta
 from scanfold.layers.kernels.reference.experts import Routing
@@ -22,6 +23,7 @@ __all__ = [
     "MLA",
     "MLP",
     "Attention",
+    "Axis",
     "Block",
     "DeltaState",
     "GatedDelta",

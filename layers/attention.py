@@ -12,6 +12,7 @@ from scanfold.cache.batch import Batch, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
 from scanfold.cache.records import record_width
 from scanfold.cache.ring import Ring, resize
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -53,8 +54,21 @@ class Attention(Layer):
         logits = jnp.zeros(heads, jnp.float32) if sinks else None
         return cls(project, Linear.init(second, heads * size, embed), size, rope, window, sinks=logits)
 
+    def axes(self) -> Axes:
+        widths = self.project.widths
+        counts = {part: widths["k" if part in ("k", "v") else "q"] // self.head_size for part in widths}
+        q, kv = Axis("heads", [counts["q"]]), Axis("heads", [counts["k"]])
+        norms = {"q_norm": (self.q_norm, q), "k_norm": (self.k_norm, kv)}
+        return {
+            "project": (Axis("heads", counts.values(), widths.values()),),
+            "out": (None, q),
+            "sinks": (q,),
+            "state.pool": (None, None, kv),
+            "tap.pattern": (None, q),
+        } | {name: (axis,) for name, (norm, axis) in norms.items() if norm and len(norm.scale) > self.head_size}
+
     def init_state(self, size: Size) -> Paged | Ring:
-        size, (keys, values) = size.of_records, map(self.project.width, "kv")
+        size, keys, values = size.of_records, self.project.widths["k"], self.project.widths["v"]
         heads = keys // self.head_size
         width = heads * record_width((keys + values) // heads, size.dtype)
         return Ring.init(size, width, self.window) if self.window else Paged.init(size, width)

@@ -9,6 +9,7 @@ from jax import Array
 from scanfold.cache.batch import Batch, Size, static
 from scanfold.cache.conv import Conv
 from scanfold.cache.delta import Delta
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 from scanfold.layers.norm import Norm
@@ -44,6 +45,25 @@ class GatedDelta(Layer):
             Linear.init(keys[2], heads * value_size, embed),
             key_size,
         )
+
+    def axes(self) -> Axes:
+        count, widths = len(self.log_rate), self.project.widths
+        keys = (widths["qkv"] - (values := count * len(self.norm.scale))) // 2
+        counts, runs = [keys // self.key_size] * 2 + [count], [keys, keys, values]
+        heads, qkv = Axis("heads", [count]), Axis("heads", counts, runs)
+        # Every head needs all of a part of low rank.
+        others = {"z": 1 if self.expand_gate else count, "b": count, "a": 1 if self.expand_decay else count}
+        rest = [part for part in widths if part != "qkv"]
+        return {
+            "project": (
+                Axis("heads", counts + [others[part] for part in rest], runs + [widths[part] for part in rest]),
+            ),
+            "taps": (None, qkv),
+            **dict.fromkeys(["log_rate", "decay_bias", "expand_gate", "expand_decay"], (heads,)),
+            **dict.fromkeys(["out", "state.memory", "tap.log_decay", "tap.beta"], (None, heads)),
+            **dict.fromkeys(["state.conv.inputs", "state.log.0"], (None, None, qkv)),
+            **dict.fromkeys(["state.log.1", "state.log.2"], (None, None, heads)),
+        }
 
     def init_state(self, size: Size) -> Delta:
         heads = len(self.log_rate)

@@ -98,8 +98,10 @@ class Linear(Layer):
         biases = [np.zeros(x.weight.shape[0], np.float32) if x.bias is None else x.bias for x in self.chain]
         return None if all(part.bias is None for part in self.chain) else np.concatenate(biases, axis=-1)
 
-    def width(self, part: str) -> int:
-        return self.rest.width(part) if self.rest and part not in dict(self.parts) else dict(self.parts)[part]
+    @property
+    def widths(self) -> dict[str, int]:
+        """Of the fused parts, by name."""
+        return {name: width for link in self.chain for name, width in link.parts}
 
     def __call__(self, x: Array, groups: Array | None = None) -> Array:
         """`[..., in]` to `[..., out]`, in float32.

@@ -12,6 +12,7 @@ from jax import Array
 from scanfold.cache.batch import Batch, Rows, Size, round_up, static
 from scanfold.cache.paged import Paged, locate
 from scanfold.cache.records import record_width
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -113,11 +114,29 @@ class MLA(Layer):
         )
         return cls(project, expand, out, (head_size + rotary) ** -0.5, Rope.of(rotary))
 
+    def axes(self) -> Axes:
+        """All heads read the same latents, so every device computes and keeps them."""
+        (count,), cached = self.expand.weight.groups, self.project.rank + self.project.rotary
+        heads, queries = Axis("heads", [count]), count * (self.project.absorb.inputs + self.project.rotary)
+        if self.project.up:
+            first = {"project.up": (heads,)}
+        elif self.indexer:  # it reads every head's query
+            return {}
+        else:
+            first = {"project.down": (Axis("heads", [1, count], [cached, queries]),)}
+        return {
+            **first,
+            "project.absorb": (heads,),
+            "expand": (heads,),
+            "out": (None, heads),
+            "tap.pattern": (None, heads),
+        }
+
     def init_state(self, size: Size) -> tuple[Paged, ...]:
         """The latents, and then the indexer's keys if it has one."""
         width = record_width(self.project.rank + self.project.rotary, size.of_records.dtype)
         latents = Paged.init(size.of_records, width if size.int8 else round_up(width, self.kernels.pool_multiple))
-        return (latents, Paged.init(size, self.indexer.project.width("k"))) if self.indexer else (latents,)
+        return (latents, Paged.init(size, self.indexer.project.widths["k"])) if self.indexer else (latents,)
 
     def __call__(self, x: Array, state: tuple[Paged, ...], batch: Batch) -> tuple[Array, tuple[Paged, ...]]:
         rotation = self.rope.shared_table(batch, self.kernels) if self.rope else None

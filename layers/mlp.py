@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scanfold.cache.batch import Batch, static
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 
@@ -24,6 +25,10 @@ class MLP(Layer):
         first, second = jax.random.split(key)
         up = Linear.init(first, embed, {"gate": width, "up": width}, groups=experts)
         return cls(up, Linear.init(second, width, embed, groups=experts))
+
+    def axes(self) -> Axes:
+        stack, name = ([Axis("experts")], "expert mlp") if self.down.weight.groups else ([], "mlp")
+        return {"up": (*stack, Axis(name, widths=self.up.widths.values())), "down": (*stack, None, Axis(name))}
 
     def __call__(self, x: Array, batch: Batch, experts: Array | None = None) -> Array:
         """A stack of experts takes each token's `experts [tokens, k]`, and gives `[tokens, k, embed]`."""

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scanfold.cache.batch import Batch, static, where
+from scanfold.cache.batch import Batch, Size, static, where
 from scanfold.cache.checks import check_values
 from scanfold.cache.names import in_units, named, nbytes, table
+from scanfold.cache.placement import Mesh, Placement, describe
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.block import Block
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.layer import Layer
@@ -34,6 +36,7 @@ class Model(Layer):
     kv_dtype: str | None = static(default=None, kw_only=True)  # "int8" for keys and values in 8 bits
     eos_ids: tuple[int, ...] = static(default=())
     context: int | None = static(default=None)  # the length that it was trained for
+    mesh: Mesh | None = static(default=None, kw_only=True)  # as `prepare` placed it
 
     @classmethod
     def init(cls, key: Array, vocab_size: int, embed: int, blocks: Sequence[Block], tied: bool = True) -> Model:
@@ -59,7 +62,7 @@ class Model(Layer):
         def is_part(node: Any) -> bool:
             return isinstance(node, Layer) and not isinstance(node, Model | Block)
 
-        def describe(part: Any) -> str:
+        def shapes_of(part: Any) -> str:
             linears = named(part, lambda x: isinstance(x, Linear)).items()
             shapes = [
                 f"{name} {[*x.weight.groups, x.outputs, x.inputs]}" for name, x in linears if isinstance(x, Linear)
@@ -68,17 +71,29 @@ class Model(Layer):
 
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):  # a tree of labels or masks
             return f"Model({named(self)})"
-        parts = {name: (describe(part), nbytes(part)) for name, part in named(self, is_part).items()}
-        return table(f"Model: {self.quantize or self.dtype}, {self.kernels} kernels, {in_units(nbytes(self))}", parts)
+        parts = {name: (shapes_of(part), nbytes(part)) for name, part in named(self, is_part).items()}
+        size = in_units(nbytes(self)) + (f" over {describe(self.mesh)}" if self.mesh else "")
+        return table(f"Model: {self.quantize or self.dtype}, {self.kernels} kernels, {size}", parts)
+
+    def axes(self) -> Axes:
+        return dict.fromkeys(["embedding", "head"], (Axis("vocabulary"),))
+
+    def init_layers(self, size: Size) -> tuple[tuple[Any, ...], Placement | None]:
+        """Each block's empty state, and where on a mesh they are."""
+        return tuple(block.mixer.init_state(size) for block in self.blocks), None
+
+    def _lookup(self, ids: Array) -> Array:
+        return self.embedding.lookup(ids)
+
+    def _project(self, hidden: Array) -> Array:
+        return (self.head or self.embedding)(hidden)
 
     def embed(self, tokens: Array) -> Array:
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
         size = self.vocab_size
         check_values("tokens", f"be ids from 0 to {size - 1}", lambda ids: (ids >= 0) & (ids < size), tokens)
         tokens = jnp.asarray(tokens)
-        x = where(
-            (tokens >= 0) & (tokens < size), self.embedding.lookup(tokens.ravel()).reshape(*tokens.shape, -1), jnp.nan
-        )
+        x = where((tokens >= 0) & (tokens < size), self._lookup(tokens.ravel()).reshape(*tokens.shape, -1), jnp.nan)
         return x * np.array(self.embed_scale, jnp.dtype(self.dtype)).item() if self.embed_scale else x
 
     def __call__(
@@ -97,7 +112,7 @@ class Model(Layer):
         return batch.tap("hidden", self.norm(x)), tuple(new_states)
 
     def logits(self, hidden: Array) -> Array:
-        logits = (self.head or self.embedding)(hidden)
+        logits = self._project(hidden)
         if not self.logit_cap:
             return logits
         cap = jnp.full(self.vocab_size, self.logit_cap, jnp.float32)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scanfold.cache.batch import Batch, static, where
+from scanfold.layers.axes import Axes, within
 from scanfold.layers.kernels.reference.experts import Routing
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -29,6 +30,10 @@ class MoE(Layer):
             raise ValueError(f"chosen is {chosen}. It must be from 1 to the number of experts, {experts}.")
         first, second = jax.random.split(key)
         return cls(Linear.init(first, embed, experts), MLP.init(second, embed, width, experts), Routing(chosen))
+
+    def axes(self) -> Axes:
+        """Every device routes every token, and runs the experts that it has."""
+        return within("experts", self.experts.axes()) | within("shared", self.shared.axes() if self.shared else {})
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         weights, experts = self.kernels.route(self.router(x), self.choice_bias, routing=self.routing)

@@ -8,6 +8,7 @@ from jax import Array
 
 from scanfold.cache.batch import Batch, Rows, Size
 from scanfold.cache.conv import Conv
+from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.kernels import Kernels
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
@@ -35,6 +36,17 @@ class ShortConv(Layer):
             jax.random.normal(keys[1], (taps, embed), jnp.float32) * taps**-0.5,
             Linear.init(keys[2], embed, embed),
         )
+
+    def axes(self) -> Axes:
+        """Each channel is a head."""
+        channels = Axis("heads", [size := self.out.inputs])
+        return {
+            "project": (Axis("heads", [size] * 3, [size] * 3),),
+            "taps": (None, channels),
+            "out": (None, channels),
+            "bias": (channels,),
+            "state.inputs": (None, None, channels),
+        }
 
     def init_state(self, size: Size) -> Conv:
         return Conv.init(size, *self.taps.shape)

@@ -1,5 +1,6 @@
 """Bringing a matrix from disk into the form in which it is used."""
 
+import dataclasses
 import math
 import threading
 import weakref
@@ -7,16 +8,80 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import NamedSharding, P
 from jax.typing import DTypeLike
 
-from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix
+from scanfold.cache.checks import is_traced
+from scanfold.cache.placement import Mesh, to_host
+from scanfold.layers.kernels import Kernels
+from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix, is_matrix
 from scanfold.layers.kernels.quantized import BLOCK, quantize
+from scanfold.layers.kernels.split import Split
 from scanfold.layers.stored import Stored
 
 READ_ELEMENTS = 1 << 22  # read from disk at a time
 RUN_ELEMENTS = 1 << 17  # quantised at a time
 ARENA_BYTES = 1 << 25
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What `prepare` makes of a matrix."""
+
+    dtype: str
+    kernels: Kernels
+    bits: int = 0
+
+    def __call__(self, weight: Matrix) -> Matrix:
+        weight = quantized(weight, self.bits) if self.bits else weight
+        return store(weight, jnp.dtype(self.dtype), self.kernels.panel(weight))
+
+
+def specs(tree: Any) -> Any:
+    """Where on a mesh each matrix and each other leaf of some layers is."""
+    return jax.tree.map(lambda x: x.split.spec if is_matrix(x) and x.split else P(), tree, is_leaf=is_matrix)
+
+
+def place(weight: Matrix, form: Form, mesh: Mesh | None, split: Split | None = None) -> Matrix:
+    """The matrix in its form, on the default device or a mesh. Of one on disk, a process reads only its own shards."""
+    if mesh is None:
+        return form(weight)
+    if is_traced(weight) or (split and weight.split == split):
+        return _convert_shards(weight, form, mesh, split).replace(shape=weight.shape, split=split)
+    if not isinstance(weight.values, Stored):
+        weight = jax.tree.map(to_host, weight).unpack().map(Stored.of)
+    sharding, count = NamedSharding(mesh, split.spec if split else P()), split.shards if split else 1
+    shards, pieces = dict[int, Matrix](), []
+    for device, (rows,) in sharding.addressable_devices_indices_map((count,)).items():
+        if (number := rows.start or 0) not in shards:
+            with jax.default_device(device):
+                shards[number] = form(_stored_shard(weight, split, number) if split else weight)
+        pieces.append(jax.device_put(shards[number], device))
+
+    def whole(*arrays: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(
+            (count * len(arrays[0]), *arrays[0].shape[1:]), sharding, arrays
+        )
+
+    return jax.tree.map(whole, *pieces).replace(shape=weight.shape, split=split)
+
+
+def _stored_shard(weight: Matrix, split: Split, number: int) -> Matrix:
+    shard = np.unravel_index(number, split.grid)
+    return weight.own(split, lambda x, cut, axis: x.spans(cut.spans(int(shard[axis])), axis))
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _convert_shards(weight: Matrix, form: Form, mesh: Mesh, split: Split | None) -> Matrix:
+    weight = weight if weight.split == split else weight.unpack()
+
+    def convert(weight: Matrix) -> Matrix:
+        return form(weight.own(split) if split and not weight.split else weight.local())
+
+    spec = split.spec if split else P()
+    return jax.shard_map(convert, mesh=mesh, in_specs=(specs(weight),), out_specs=spec, check_vma=False)(weight)
 
 
 def store(weight: Matrix, dtype: DTypeLike, panel: int) -> Matrix:
@@ -74,7 +139,7 @@ def expanded(weight: Matrix) -> Stored:
 
 def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
     if not isinstance(source, Stored):
-        return jax.device_put(arrange(jax.numpy.array(source) if isinstance(source, np.ndarray) else source))
+        return jax.device_put(arrange(jnp.array(source) if isinstance(source, np.ndarray) else source))
     result = jax.eval_shape(arrange, jax.ShapeDtypeStruct(source.shape, source.dtype))
     values, filled = _aligned(result.shape, result.dtype), 0
     for begin in range(0, source.shape[0], rows := _rows_at_once(source)):

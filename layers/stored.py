@@ -31,6 +31,20 @@ class Stored:
     def __getitem__(self, rows: np.ndarray) -> Stored:
         return Stored((len(rows), *self.shape[1:]), self.dtype, lambda begin, end: self.whole()[rows[begin:end]])
 
+    def spans(self, spans: Sequence[tuple[int, int, int]], axis: int) -> Stored:
+        """For each span, the elements from its beginning to its end along an axis, and then so many zeros."""
+
+        def cut(x: np.ndarray) -> np.ndarray:
+            before, after = [(0, 0)] * axis, [(0, 0)] * (x.ndim - axis - 1)
+            pieces = ((x[(slice(None),) * axis + (slice(first, end),)], zeros) for first, end, zeros in spans)
+            return np.concatenate([np.pad(piece, [*before, (0, zeros), *after]) for piece, zeros in pieces], axis)
+
+        def rows(first: int, end: int, zeros: int) -> list[Stored]:
+            own = Stored((end - first, *self.shape[1:]), self.dtype, lambda a, b: self.read(first + a, first + b))
+            return [own, Stored.of(np.broadcast_to(np.zeros((), self.dtype), (zeros, *self.shape[1:])))]
+
+        return self.each(cut) if axis else concatenate([piece for span in spans for piece in rows(*span)])
+
     def equals(self, other: Stored) -> bool:
         edges = itertools.pairwise([*range(0, self.shape[0], 4096), self.shape[0]])
         return self.shape == other.shape and all(np.array_equal(self.read(*span), other.read(*span)) for span in edges)

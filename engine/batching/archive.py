@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from scanfold.cache.placement import describe
 from scanfold.engine.batching.disk import Folder
 from scanfold.engine.batching.runner import Runner
-from scanfold.engine.fingerprint import fingerprint
 
 BLOCK_TOKENS = 256
 ARITHMETIC = 1  # goes up when the native kernels give other bits
@@ -32,7 +32,8 @@ def _bits_depend_on(runner: Runner) -> Any:
     kernels = runner.model.kernels
     compiler = platform.machine() if kernels.name == "native" else (jax.__version__, jax.devices()[0].device_kind)
     layout = [[(shape, dtype.name) for shape, dtype in parts] for parts in runner.layout]
-    return fingerprint(runner.model), str(kernels), compiler, ARITHMETIC, runner.sizes.page_size, layout
+    mesh = runner.model.mesh and describe(runner.model.mesh)
+    return runner.fingerprint(), str(kernels), compiler, mesh, ARITHMETIC, runner.sizes.page_size, layout
 
 
 class Archive:

@@ -54,8 +54,8 @@ class Memory:
         self.archive = Archive(self._folder, self._runners) if self._folder else None
 
     @functools.cached_property
-    def table(self) -> jax.Array:
-        return jax.device_put(self._table.copy())  # JAX may read it after we have changed it
+    def table(self) -> np.ndarray:
+        return self._table.copy()  # JAX may read it after we have changed it
 
     @property
     def available(self) -> int:
@@ -208,7 +208,7 @@ class Memory:
     def programs(self) -> collections.abc.Iterator[collections.abc.Callable[[], object]]:
         """What compiles each program, before any request has come."""
         for runner in self._runners:
-            yield from runner.programs(self.table, self.archive.block if self.archive else None)
+            yield from runner.programs(self.archive.block if self.archive else None)
         if self.enabled:
             yield lambda: (self._match([], 0, ""), self._insert([], 0, "", self._table[0], -1))
             yield lambda: self._evict(0)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +16,12 @@ from jax import Array, lax
 
 from scanfold.cache import Rows, State
 from scanfold.cache.batch import static, where
+from scanfold.cache.placement import Mesh, put
 from scanfold.cache.prefix import blank_like, copy_parts, join_parts, split_parts
+from scanfold.engine.batching import hosts
+from scanfold.engine.batching.hosts import announced
 from scanfold.engine.batching.sizes import Sizes
+from scanfold.engine.fingerprint import fingerprint
 from scanfold.engine.sampling import Sampler, Sampling, request_samplers
 from scanfold.engine.step import advance, init_state
 from scanfold.layers import Model
@@ -61,6 +67,15 @@ class Scores(NamedTuple):
         return list(zip(self.top_ids[index, :count].tolist(), self.top_logprobs[index, :count].tolist(), strict=True))
 
 
+def _everywhere(tree: Any, mesh: Mesh | None) -> Any:
+    """Whole on every device, so that process 0 can read it."""
+    return jax.tree.map(lambda x: put(x, mesh), tree)
+
+
+def _placed(snapshots: list[Array], state: State) -> list[Array]:
+    return snapshots and split_parts(join_parts(state, split_parts(state)[0], snapshots).placed())[1]
+
+
 def _scores(model: Model, logits: Array, tokens: Array, with_top: Array) -> Scores:
     total, shape = model.kernels.logsumexp(logits), (len(logits), min(MOST_ALTERNATIVES, model.vocab_size))
     best, ids = lax.cond(
@@ -68,9 +83,8 @@ def _scores(model: Model, logits: Array, tokens: Array, with_top: Array) -> Scor
         lambda: tuple(lax.top_k(logits, shape[1])),
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
     )
-    return Scores(
-        tokens, jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - total, ids, best - total[:, None]
-    )
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
+    return _everywhere(Scores(tokens, chosen - total, ids, best - total[:, None]), model.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="width", donate_argnums=0)
@@ -98,7 +112,7 @@ def _draw(history: Array, hidden: Array, errors: Array, head: Flat, samplers: Fl
     choices = lax.cond(constrained.any(), masked, lambda: logits)
     tokens = model.kernels.draw(choices, history[slot], length, sampler.streams(), sampler.options)
     history = history.at[slot, jnp.where(length > 0, length, history.shape[1])].set(tokens, mode="drop")
-    return history, _scores(model, logits, tokens, with_top.any())
+    return put(history, model.mesh), _scores(model, logits, tokens, with_top.any())
 
 
 @jax.jit
@@ -116,35 +130,36 @@ def _begin(
     if snapshots:
         pools, slotted = split_parts(state)
         target = jnp.where(snapshot < 0, -1, slot)
-        state = join_parts(state, pools, copy_parts(state.kernels, slotted, target, snapshots, snapshot))
-    return Flat.of(state), Flat.of(jax.tree.map(lambda all_, x: all_.at[slot].set(x), samplers.tree(), sampler))
+        state = join_parts(state, pools, copy_parts(state, slotted, target, snapshots, snapshot))
+    changed = jax.tree.map(lambda all_, x: all_.at[slot].set(x), samplers.tree(), sampler)
+    return Flat.of(state.placed()), Flat.of(_everywhere(changed, state.mesh))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _snapshot(snapshots: list[Array], flat: Flat, plan: Array) -> list[Array]:
     state = flat.tree()
-    return copy_parts(state.kernels, snapshots, plan[0], split_parts(state)[1], plan[1])
+    return _placed(copy_parts(state, snapshots, plan[0], split_parts(state)[1], plan[1]), state)
 
 
 @functools.partial(jax.jit, static_argnames="paged")
 def _export(flat: Flat, snapshots: list[Array], sources: Array, paged: bool) -> list[Array]:
     state = flat.tree()
     parts, targets = split_parts(state)[0] if paged else snapshots, jnp.where(sources < 0, -1, jnp.arange(len(sources)))
-    return copy_parts(state.kernels, blank_like(parts, len(sources)), targets, parts, sources)
+    return _everywhere(copy_parts(state, blank_like(parts, len(sources)), targets, parts, sources), state.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="paged", donate_argnums=(0, 1))
 def _import(flat: Flat, snapshots: list[Array], targets: Array, parts: list[Array], paged: bool) -> Any:
     state, sources = flat.tree(), jnp.arange(len(targets))
     if not paged:
-        return flat, copy_parts(state.kernels, snapshots, targets, parts, sources)
+        return flat, _placed(copy_parts(state, snapshots, targets, parts, sources), state)
     pools, slotted = split_parts(state)
-    return Flat.of(join_parts(state, copy_parts(state.kernels, pools, targets, parts, sources), slotted)), snapshots
+    return Flat.of(join_parts(state, copy_parts(state, pools, targets, parts, sources), slotted).placed()), snapshots
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _blank_snapshots(state: State, count: int) -> list[Array]:
-    return blank_like(split_parts(state)[1], count) if count else []
+    return _placed(blank_like(split_parts(state)[1], count), state) if count else []
 
 
 def _ints(values: Any) -> np.ndarray:
@@ -154,8 +169,8 @@ def _ints(values: Any) -> np.ndarray:
 class Runner:
     """The state has one row for each slot. Its pool is dealt out by the host, which owns the page table."""
 
-    def __init__(self, model: Model, sizes: Sizes) -> None:
-        self.sizes, tokens = sizes, sizes.pages * sizes.page_size
+    def __init__(self, model: Model, sizes: Sizes, channel: int | None = None) -> None:
+        self.sizes, self.channel, tokens = sizes, channel, sizes.pages * sizes.page_size
         options = {"page_size": sizes.page_size, "drafts": sizes.drafts, "cache_tokens": tokens}
         state = init_state(model, sizes.slots, sizes.max_len, **options)
         self.state, self.snapshots = Flat.of(state), _blank_snapshots(state, sizes.snapshots)
@@ -163,43 +178,62 @@ class Runner:
         places = jax.tree.unflatten(self.state.structure, range(len(self.state.leaves)))
         self._history, self._hidden, self._errors = places.tokens, places.hidden, places.errors
         (self._idle,) = request_samplers(Sampling(temperature=0), 1, model.vocab_size)
-        self.samplers = Flat.of(jax.tree.map(lambda x: jax.device_put(np.stack([x] * sizes.slots)), self._idle))
+        self.samplers = Flat.of(jax.tree.map(lambda x: put(np.stack([x] * sizes.slots), model.mesh), self._idle))
         self._anything = {
-            n: jax.device_put(np.full((n, -(-model.vocab_size // 32)), -1, np.int32)) for n in sizes.draws
+            n: put(np.full((n, -(-model.vocab_size // 32)), -1, np.int32), model.mesh) for n in sizes.draws
         }
+        self._known_table = np.full((sizes.slots, sizes.columns), -1, np.int32)
+        self._table = put(self._known_table, model.mesh)
         self.use(model)
 
     def use(self, model: Model) -> None:
         self.model = jax.tree.map(jnp.asarray, model)
         self._weights, self._head = Flat.of(self.model), Flat.of(self.model.replace(blocks=()))
 
+    @announced
+    def fingerprint(self) -> dict[str, str]:
+        return fingerprint(self.model)
+
+    @announced
     def begin(self, slot: int, ids: list[int], length: int, snapshot: int, sampler: Sampler) -> None:
         """Give a slot to a sequence whose first `length` tokens are in its pages and in a snapshot, or -1."""
         padded, plan = np.pad(_ints(ids), (0, self.sizes.max_len - len(ids))), _ints([slot, length, snapshot])
+        sampler = jax.tree.structure(self._idle).unflatten(jax.tree.leaves(sampler))  # a follower is given lists
         self.state, self.samplers = _begin(self.state, self.samplers, self.snapshots, sampler, padded, plan)
 
-    def forward(self, feeds: Sequence[Feed], table: Array) -> Array:
-        """One step. Returns the final hidden vectors of the feeds' tokens, in order."""
+    def forward(self, feeds: Sequence[Feed], table: np.ndarray) -> Array:
+        """One step. Returns the final hidden vectors of the feeds' tokens, in order. A table must never change."""
+        if table is not self._known_table:
+            self._use_table(table)
+        return self._forward(feeds)
+
+    @announced
+    def _use_table(self, table: np.ndarray) -> None:
+        self._known_table, self._table = table, put(table, self.model.mesh)
+
+    @announced
+    def _forward(self, feeds: Sequence[Feed]) -> Array:
+        feeds = [Feed(*feed) for feed in feeds]
         counts = [len(feed.tokens) for feed in feeds]
         size, width = next((n, w) for n, w in self.sizes.shapes if n >= sum(counts) and w >= max(counts))
-        self.state, hidden = _forward(*self._forward_arguments(feeds, table, size), width=width)
+        self.state, hidden = _forward(*self._forward_arguments(feeds, size), width=width)
         return hidden
 
-    def _forward_arguments(self, feeds: Sequence[Feed], table: Array, size: int) -> tuple[Any, ...]:
+    @announced
+    def _compile_forward(self, size: int, width: int) -> None:
+        _forward.lower(*self._forward_arguments([], size), width=width).compile()
+
+    def _forward_arguments(self, feeds: Sequence[Feed], size: int) -> tuple[Any, ...]:
         tokens, plan = list[int](), []
         for feed in feeds:
             plan.append((len(tokens), len(feed.tokens), feed.start, feed.slot, feed.drafts))
             tokens += feed.tokens
         unused = set(range(self.sizes.slots)) - {feed.slot for feed in feeds}
         plan += [(len(tokens), 0, 0, unused.pop(), 0) for _ in range(min(size, self.sizes.slots) - len(feeds))]
-        return (
-            self.state,
-            self._weights,
-            table,
-            _ints(tokens + [0] * (size - len(tokens))),
-            _ints([*zip(*plan, strict=True)]),
-        )
+        padded = _ints(tokens + [0] * (size - len(tokens)))
+        return self.state, self._weights, self._table, padded, _ints([*zip(*plan, strict=True)])
 
+    @announced
     def draw(self, places: Sequence[tuple[int, int]], with_top: bool = False, allowed: Any = None) -> Scores:
         """The token after each `(slot, length)`. `allowed` has a row of bits for each, if any is constrained."""
         size = next(n for n in self.sizes.draws if n >= len(places))
@@ -213,10 +247,11 @@ class Runner:
         plan[0, len(places) :] = plan[0, 0]  # an idle slot might have costly options
         bits = self._anything[size]
         if allowed is not None:
-            bits = jax.device_put(np.pad(allowed, [(0, size - len(places)), (0, 0)], constant_values=-1))
+            bits = put(np.pad(allowed, [(0, size - len(places)), (0, 0)], constant_values=-1), self.model.mesh)
         state = (self.state.leaves[place] for place in (self._history, self._hidden, self._errors))
         return *state, self._head, self.samplers, plan, bits
 
+    @announced
     def score(self, hidden: np.ndarray, tokens: list[int], with_top: bool) -> Scores:
         """On the host, the scores of `tokens` after `hidden [tokens, embed]`."""
         spare = -len(tokens) % SCORED_AT_ONCE
@@ -225,21 +260,23 @@ class Runner:
         scores = [_score(self._head, *run, np.bool_(with_top)) for run in zip(runs, ids, strict=True)]
         return jax.tree.map(lambda *x: np.concatenate(x)[: len(tokens)], *scores)
 
+    @announced
     def snapshot(self, slot: int, into: int) -> None:
         self.snapshots = _snapshot(self.snapshots, self.state, _ints([into, slot]))
 
+    @announced
     def export(self, sources: Sequence[int], paged: bool) -> list[Array]:
         """A copy of some pages or snapshots, with zeros for a negative source."""
         return _export(self.state, self.snapshots, _ints(sources), paged=paged)
 
+    @announced
     def import_(self, targets: Sequence[int], parts: list[np.ndarray], paged: bool) -> None:
         self.state, self.snapshots = _import(self.state, self.snapshots, _ints(targets), parts, paged=paged)
 
-    def programs(self, table: Array, block: int | None) -> Iterator[Callable[[], object]]:
+    def programs(self, block: int | None) -> Iterator[Callable[[], object]]:
         """What compiles each program, before any request has come. `block` is the pages in an entry on disk."""
         for size, width in self.sizes.shapes:
-            arguments = functools.partial(self._forward_arguments, [], table, size)
-            yield lambda arguments=arguments, width=width: _forward.lower(*arguments(), width=width).compile()  # type: ignore[misc]
+            yield functools.partial(self._compile_forward, size, width)
         for size in self.sizes.draws:
             yield functools.partial(self.draw, [(0, 0)] * size)
         yield lambda: self.begin(0, [], 0, -1, self._idle)
@@ -252,3 +289,25 @@ class Runner:
 
     def _round_trip(self, places: list[int], paged: bool) -> None:
         self.import_(places, [np.asarray(x) for x in self.export(places, paged)], paged)
+
+
+def lead(models: Sequence[Model], sizes: Sizes) -> list[Runner]:
+    """A runner for each model, whose every step any other hosts follow."""
+    if not hosts.spans_hosts(models[0]):
+        return [Runner(model, sizes) for model in models]
+    if jax.process_index():
+        raise ValueError("Only process 0 makes the Engine. On the others, call Engine.follow(model).")
+    hosts.send(len(models), dataclasses.astuple(sizes))
+    return [Runner(model, sizes, channel) for channel, model in enumerate(models)]
+
+
+def follow(models: Sequence[Model]) -> None:
+    if not hosts.spans_hosts(models[0]) or not jax.process_index():
+        raise ValueError("follow is for the processes other than 0, and a model whose mesh spans them all.")
+    count, sizes = hosts.receive()
+    if count != len(models):
+        raise ValueError("Some processes have a draft model and some have none. Give them all the same.")
+    runners = [Runner(model, Sizes(*sizes)) for model in models]
+    for method, channel, arguments in itertools.takewhile(lambda x: x[0] != hosts.CLOSE, iter(hosts.receive, None)):
+        if method != hosts.IDLE:
+            getattr(runners[channel], method)(*arguments)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -11,20 +12,23 @@ import psutil
 from scanfold.cache.names import in_units, nbytes
 from scanfold.cache.prefix import split_parts
 from scanfold.engine.host import whole_number
+from scanfold.engine.models.mesh import one_share
 from scanfold.engine.step import init_state
 from scanfold.layers import Model
 
 LEAST_CACHE, MOST_SNAPSHOTS, UNKNOWN_CONTEXT = 1 << 16, 256, 8192
+ACCELERATOR_SHARE = 0.8
 
 
-def spare_memory() -> tuple[int, float]:
-    """The bytes that are free on the default device, and the share of them that an engine takes by default."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"], 0.8
+def spare_memory(mesh: Any = None) -> tuple[int, float]:
+    """The bytes that are free on each device, and the share of them that an engine takes by default."""
+    devices = mesh.local_devices if mesh else jax.local_devices()[:1]
+    if stats := devices[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"], ACCELERATOR_SHARE
     free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (most := limit.read_text().strip()).isdecimal():
         free = min(free, int(most) - psutil.Process().memory_info().rss)
-    return free, 0.25  # other programs share it
+    return free // len(devices), 0.25  # other programs share it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Sizes:
     snapshots: int  # 0 for a model with only pages
     chunk: int  # the most tokens in a step
     drafts: int
-    page_bytes: int
+    page_bytes: int  # on each device
     slot_bytes: int
 
     @property
@@ -87,9 +91,9 @@ def choose_sizes(
     longest = min([longest, *(model.positions.outputs for model in models if model.positions)])
 
     one = functools.partial(init_state, max_len=longest, page_size=page_size, drafts=drafts, cache_tokens=1)
-    parts = [split_parts(jax.eval_shape(one, model)) for model in models]
+    parts = [split_parts(one_share(jax.eval_shape(one, model))) for model in models]
     page_bytes, slot_bytes = (nbytes([part[kind] for part in parts]) for kind in (0, 1))
-    free, share = spare_memory()
+    free, share = spare_memory(models[0].mesh)
     budget = int(free * share) - slots * slot_bytes
 
     if snapshots is None:

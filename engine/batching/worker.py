@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from scanfold.engine.batching import hosts
 from scanfold.engine.batching.disk import Folder
 from scanfold.engine.batching.request import Request, Result
 from scanfold.engine.batching.scheduler import Scheduler
@@ -23,6 +24,7 @@ class Worker:
         self._inbox: collections.deque[Sequence | Swap] = collections.deque()
         self._changed = threading.Condition()  # guards the inbox and `failure`
         self.failure: RuntimeError | None = None  # why it takes no more work
+        self._leads = scheduler.runners[0].channel is not None
         self._thread = threading.Thread(target=self._run, name="scanfold-engine", daemon=True)
         self._thread.start()
 
@@ -52,6 +54,11 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def wait(self) -> BaseException | None:
+        """Until it ends. Returns the error that stopped it, if any did."""
+        self._thread.join()
+        return self.failure and self.failure.__cause__
+
     def _run(self) -> None:
         scheduler, error = self._scheduler, None
         try:
@@ -59,6 +66,8 @@ class Worker:
                 scheduler.tick()
             scheduler.cancelled += list(scheduler.sequences)
             scheduler.tick()
+            if self._leads:
+                hosts.send(hosts.CLOSE, 0, [])
         except Exception as cause:  # the state was donated to the step that failed, so nothing can go on
             error = RuntimeError(f"The engine has stopped ({type(cause).__name__}: {cause}). Make a new one.")
             error.__cause__ = cause
@@ -78,11 +87,14 @@ class Worker:
         """Wait until there is work, and hand it to the scheduler. Returns False when it is time to stop."""
         scheduler = self._scheduler
         with self._changed:
-            self._changed.wait_for(lambda: self._inbox or self.failure or scheduler.is_busy)
+            patience = hosts.IDLE_SECONDS if self._leads else None
+            has_work = self._changed.wait_for(lambda: self._inbox or self.failure or scheduler.is_busy, patience)
             while self._inbox and isinstance(sequence := self._inbox[0], Sequence):
                 scheduler.add(sequence)
                 self._inbox.popleft()
             swap = self._inbox[0] if self._inbox and not scheduler.is_busy and not self.failure else None
+        if not has_work:
+            hosts.send(hosts.IDLE, 0, [])
         if isinstance(swap, Swap):
             scheduler.runners[0].use(swap.model)
             scheduler.memory.forget()

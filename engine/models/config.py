@@ -67,6 +67,10 @@ class Config:
     def layers(self) -> int:
         return self.size("num_hidden_layers", "n_layer", most=MAX_LAYERS)
 
+    @property
+    def context(self) -> int | None:
+        return self.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None
+
     def kinds(self, derived: Sequence[str], *known: str, key: str = "layer_types") -> list[str]:
         """The kind of each layer: as listed under `key`, or else as the family derives it."""
         wanted = f"a list of {self.layers} of {', '.join(known)}"

@@ -82,6 +82,7 @@ def load(
             The default is the checkpoint's, but float32 for the plain JAX kernels on a CPU.
         quantize: "int8" or "int4" for the matrices, which are converted as they are read.
         kernels: "auto", "reference", "native" or "pallas". A named choice raises if it cannot run.
+        mesh: spreads the model over devices. Its axes are any of "data", "tensor" and "expert".
         exact: asks an accelerator for the same bits however a token is computed, which native kernels always give.
         kv_dtype: "int8" keeps keys and values in 8.5 bits each.
     """
@@ -97,6 +98,6 @@ def load(
     model = restored(model, source).replace(
         dtype=saved if saved in DTYPES else "float32",
         eos_ids=tuple(token for token in eos_ids(source) if token < model.vocab_size),
-        context=config.size("max_position_embeddings", "n_positions", "model_max_length", default=0) or None,
+        context=config.context,
     )
     return prepare(model, dtype, quantize, kernels, mesh, exact, kv_dtype=kv_dtype)

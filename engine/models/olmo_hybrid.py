@@ -32,7 +32,7 @@ def _delta(config: Config, weights: Weights) -> GatedDelta:
 def _full_block(config: Config, layer: Weights) -> Block:
     weights = layer / "self_attn"
     mixer = parts.attention(config, weights, bias=parts.attention_bias(config))
-    q_norm, k_norm = (parts.norm(config, weights / f"{part}_norm", mixer.project.width(part)) for part in "qk")
+    q_norm, k_norm = (parts.norm(config, weights / f"{part}_norm", mixer.project.widths[part]) for part in "qk")
     no_rope = config.rope_options().values.get("rope_theta", 1e4) is None
     mixer = mixer.replace(q_norm=q_norm, k_norm=k_norm, rope=None if no_rope else mixer.rope)
     first = "feedforward_layer_norm" if "feedforward_layer_norm.weight" in layer else "post_attention_layernorm"

@@ -39,7 +39,7 @@ class Implied(Weights):
 def _assemble(config: dict[str, Any]) -> tuple[Model, Weights]:
     family, settings = read_config(config)
     weights = Implied({}, settings.section("quantization_config"))
-    return family(settings, weights), weights
+    return family(settings, weights).replace(context=settings.context), weights
 
 
 def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

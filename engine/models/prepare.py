@@ -7,12 +7,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from scanfold.cache.checks import check_choice, is_traced
+from scanfold.cache.names import named, replace_named
+from scanfold.cache.placement import put
+from scanfold.engine.models.mesh import auto_mesh, check_mesh, plan
 from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels, choose_kernels
-from scanfold.layers.kernels.matrix import Matrix
-from scanfold.layers.kernels.quantized import BITS
+from scanfold.layers.kernels.matrix import Matrix, is_matrix
+from scanfold.layers.kernels.quantized import BITS, BLOCK
 from scanfold.layers.layer import with_kernels
-from scanfold.layers.storage import quantized, store
+from scanfold.layers.sharded import ShardedModel
+from scanfold.layers.storage import Form, place
 
 DTYPES = ("float32", "bfloat16", "float16")
 KEPT_AS_FLOATS = {"lora", "router", "shared_gate", "positions"}  # they are small, and an error in them costs much
@@ -28,8 +32,7 @@ def dtype_name(dtype: DTypeLike) -> str:
 def check_options(quantize: str | None, kv_dtype: str | None, mesh: jax.sharding.Mesh | None) -> None:
     check_choice("quantize", quantize, (*BITS, None))
     check_choice("kv_dtype", kv_dtype, ("int8", None))
-    if mesh is not None:
-        raise ValueError(f"This release does not support mesh={mesh!r}. Leave it out.")
+    check_mesh(mesh)
 
 
 def prepare(
@@ -45,7 +48,7 @@ def prepare(
     """The second half of `load`, for a model assembled from `scanfold.layers` or one that is already prepared.
 
     Matrices take `dtype`; adapters, and vectors such as norm scales, are always float32. It is differentiable, so a
-    loss can cast float32 master weights to the dtype that the sampler uses.
+    loss can cast float32 master weights to the dtype that the sampler uses. A model keeps its mesh unless given another.
     """
     check_options(quantize, kv_dtype := kv_dtype or model.kv_dtype, mesh)
     chosen = choose_kernels(kernels, exact)
@@ -55,15 +58,18 @@ def prepare(
     plain_cpu = chosen == Kernels() or getattr(chosen, "interpret", False)
     name = dtype_name(dtype if dtype is not None else "float32" if plain_cpu else model.dtype)
 
-    def place(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, Matrix):
-            owners = {getattr(key, "name", None) for key in path}
-            leaf = quantized(leaf, BITS[quantize]) if quantize and not owners & KEPT_AS_FLOATS else leaf
-            return store(leaf, jnp.dtype("float32" if "lora" in owners else name), chosen.panel(leaf))
-        return jax.device_put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf)
+    mesh = auto_mesh(mesh or model.mesh)
+    splits = plan(model, mesh, BLOCK if quantize else 1) if mesh else {}
 
-    model = jax.tree.map_with_path(place, model, is_leaf=lambda x: isinstance(x, Matrix))
+    def convert(path: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Matrix):
+            return put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, mesh)
+        bits = BITS[quantize] if quantize and KEPT_AS_FLOATS.isdisjoint(path.split(".")) else 0
+        return place(leaf, Form("float32" if ".lora." in path else name, chosen, bits), mesh, splits.get(path))
+
+    model = replace_named(model, {path: convert(path, x) for path, x in named(model, is_matrix).items()}, is_matrix)
     model = with_kernels(model, chosen).replace(dtype=name, kv_dtype=kv_dtype)
+    model = ShardedModel(**vars(model) | {"mesh": mesh}) if mesh else model
     if chosen.name == "pallas" and isinstance(kernels, str) and jax.default_backend() != "cpu" and not is_traced(model):
         from scanfold.engine.models.verify import verified  # it imports Pallas
 

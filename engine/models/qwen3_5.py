@@ -36,7 +36,7 @@ def _delta(config: Config, weights: Weights, project: Linear) -> GatedDelta:
     _, heads, key_size, value_size = delta_sizes(config)
     return GatedDelta(
         project,
-        weights.taps("conv1d", project.width("qkv"), config.size("linear_conv_kernel_dim", default=4)),
+        weights.taps("conv1d", project.widths["qkv"], config.size("linear_conv_kernel_dim", default=4)),
         weights.array("A_log", heads),
         weights.array("dt_bias", heads),
         parts.norm(config, weights / "norm", value_size),  # the one norm without an offset

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from scanfold.cache import Batch, Rows, Size
-from scanfold.layers import Model
+from scanfold.layers import Model, local
 from scanfold.layers.kernels import warn_once
 from scanfold.layers.kernels.pallas import KERNELS, PLAIN, PallasKernels
 from scanfold.layers.layer import with_kernels
+from scanfold.layers.sharded import ShardedModel
 
 WIDTHS = 1, 40  # decode and prefill take different kernels
 TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}  # as a share of the largest value
@@ -40,17 +40,22 @@ def _errors(model: Model, names: tuple[str, ...]) -> dict[str, Array]:
     chosen: Any = model.kernels
     kernels = Comparing(chosen.platform, chosen.exact, chosen.interpret, frozenset(KERNELS) - set(names))
     model, size = with_kernels(model, kernels), Size(2, 1024, 128, 16, 0, model.dtype)
-    states = tuple(block.mixer.init_state(size) for block in model.blocks)
-    start = jnp.array([490, 0])  # the first row's keys lie across the edge of a split
-    for width in reversed(WIDTHS):
-        rows = Rows.dense(jnp.array([width, (width + 1) // 2]), start, width)
-        batch = Batch(rows, jnp.arange(size.pages)[::-1].reshape(2, -1), 2 * width, size.max_len)
-        (hidden, states), start = (
-            model(model.embed(np.arange(2 * width) * 7 % model.vocab_size), states, batch),
-            rows.end,
-        )
-    model.logits(hidden)
-    return {name: jnp.stack(errors).max() for name, errors in kernels.errors.items()}
+    states, placement = model.init_layers(size)
+
+    def run(model: Model, states: Any) -> dict[str, Array]:
+        start = jnp.array([490, 0])  # the first row's keys lie across the edge of a split
+        for width in reversed(WIDTHS):
+            rows = Rows.dense(jnp.array([width, (width + 1) // 2]), start, width)
+            batch = Batch(rows, jnp.arange(size.pages)[::-1].reshape(2, -1), 2 * width, size.max_len)
+            x = local.lookup(model.embedding, jnp.arange(2 * width) * 7 % model.vocab_size)
+            (hidden, states), start = model(x, states, batch), rows.end
+        local.project(model.head or model.embedding, hidden)
+        errors = {name: jnp.nan_to_num(jnp.stack(x), nan=jnp.inf).max() for name, x in kernels.errors.items()}
+        return jax.lax.pmax(errors, placement.mesh.axis_names) if placement else errors
+
+    if isinstance(model, ShardedModel) and placement:
+        return model.on_each_device(run, [placement.specs(states, False)], jax.P())(states)
+    return run(model, states)
 
 
 def verify(model: Model) -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ from flax import struct
 from jax import Array, lax
 
 from scanfold.cache.batch import round_up, static
+from scanfold.cache.cuts import Cut
 from scanfold.layers.kernels.quantized import levels
+from scanfold.layers.kernels.split import Cuts, Split
 
 PANEL = 32  # outputs side by side for the native matmul; kPanel in csrc/tile.h
 TILE_PANEL = 128  # and for the Pallas one, where it is a TPU's lane count
@@ -79,9 +82,12 @@ class Matrix(struct.PyTreeNode):
     panel: int = static(default=0)  # outputs in a panel, or 0 if it is not packed
     decodes_to: str = static(default="float32")  # for the products of an accelerator, if it has scales
     bits: int = static(default=0)  # of each integer code, or 0 for floats of any size
+    split: Split | None = static(default=None)  # over a mesh
 
     @property
     def groups(self) -> tuple[int, ...]:
+        if self.split and (cuts := self.split.cuts[:-2]):
+            return (cuts[0].width if cuts[0] else self.values.shape[0] // self.split.shards,)
         return tuple(self.values.shape[: {0: -2, PADDED_ROWS: -2, TILE_PANEL: -3, PANEL: -4}[self.panel]])
 
     @property
@@ -126,7 +132,32 @@ class Matrix(struct.PyTreeNode):
     def pack(self, panel: int) -> Matrix:
         return self if self.panel == panel else self.unpack().map(*self.packers(panel), panel=panel)
 
+    def cuts(self, split: Split) -> tuple[Cuts, Cuts]:
+        """Of the unpacked values, and of the scales."""
+        *lead, inputs = split.cuts
+        units = (self.halves, self.columns), (self.block or 1, -(-self.shape[1] // (self.block or 1)))
+        values, scales = ((*lead, inputs and inputs.in_units(*unit)) for unit in units)
+        return values, scales
+
+    def local(self, split: Split | None = None) -> Matrix:
+        """The matrix that leaves of one shard make."""
+        cuts = chosen.cuts[-2:] if (chosen := split or self.split) else (None, None)
+        return self.replace(shape=tuple(c.share if c else n for c, n in zip(cuts, self.shape, strict=True)), split=None)
+
+    def own(self, split: Split, take: Callable[[Any, Cut, int], Any] = lambda x, cut, axis: cut.own(x, axis)) -> Matrix:
+        """One shard of a whole matrix, unpacked: by default this device's, inside `shard_map`."""
+
+        def cut_by(cuts: Cuts, x: Any) -> Any:
+            for axis, cut in enumerate(cuts):
+                x = take(x, cut, axis) if cut else x
+            return x
+
+        return self.unpack().map(*(functools.partial(cut_by, cuts) for cuts in self.cuts(split))).local(split)
+
     def unpack(self) -> Matrix:
+        if split := self.split:
+            shards = self.local().map(lambda x: x.reshape(split.shards, -1, *x.shape[1:])).unpack()
+            return shards.map(*(functools.partial(split.joined, cuts=c) for c in self.cuts(split)), shape=self.shape)
         if not self.panel:
             return self
         outputs, inputs = self.shape
@@ -161,3 +192,7 @@ class Matrix(struct.PyTreeNode):
 
         picked = self.map(lambda x: pick(x, self.columns), lambda x: pick(x, -(-self.shape[1] // self.block)))
         return picked.replace(panel=0, shape=(len(ids), self.shape[1]))
+
+
+def is_matrix(node: Any) -> bool:
+    return isinstance(node, Matrix)

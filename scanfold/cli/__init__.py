@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+EMPTY_PROMPT = "The prompt is empty. Give one after the model's name, or on standard input."
 
 
 class Commands(click.Group):
@@ -44,6 +45,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 kernel_options = together(
     click.option("--kernels", default="auto", help="auto, reference, native or pallas."),
+    click.option("--mesh", help="Spread the model over devices, as in tensor=4,expert=2. The third axis is data."),
     click.option("--exact", is_flag=True, help="Ask an accelerator for the same bits however a token is computed."),
 )
 load_options = together(
@@ -59,6 +61,9 @@ engine_options = together(
     click.option("--cache-dir", type=click.Path(file_okay=False), help="Keep computed prompts here, for later runs."),
     click.option("--speculate", type=click.IntRange(min=0), default=0, help="Guess up to so many tokens a step."),
     click.option("--draft", help="A smaller model that makes the guesses.  [default: look them up in the text]"),
+    click.option("--coordinator", help="On several hosts: process 0's HOST:PORT, or auto to let JAX find the cluster."),
+    click.option("--processes", type=click.IntRange(min=1), help="How many there are, one for each host."),
+    click.option("--process", type=click.IntRange(min=0), help="This one's number. Process 0 takes the requests."),
 )
 size_options = together(
     click.option("--max-batch", type=click.IntRange(min=1), default=8, help="The most requests that run at once."),
@@ -93,9 +98,12 @@ def read_standard_input() -> str:
     if sys.stdin.isatty():
         click.echo("Type the prompt, then Ctrl-D.", err=True)
     try:
-        return click.open_file("-", encoding="utf-8-sig").read().removesuffix("\n")
+        prompt = click.open_file("-", encoding="utf-8-sig").read().removesuffix("\n")
     except UnicodeDecodeError:
         raise ValueError("The prompt on standard input is not UTF-8. Save it as UTF-8.") from None
+    if not prompt.strip():
+        raise ValueError(EMPTY_PROMPT)
+    return prompt
 
 
 @click.group(cls=Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -112,14 +120,14 @@ def main() -> None:
 @reply_options
 def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) -> None:
     """Stream a reply to PROMPT, or to standard input."""
-    prompt = read_standard_input() if prompt is None else prompt
-    if not prompt.strip():
-        raise ValueError("The prompt is empty. Give one after the model's name, or on standard input.")
+    if prompt is not None and not prompt.strip():
+        raise ValueError(EMPTY_PROMPT)
     use_compilation_cache()
     from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
 
-    Talk(Setup.take(options), **options).answer(prompt, raw, record)
+    with Setup.of(options) as setup:
+        Talk(setup, **options).answer(prompt or read_standard_input(), raw, record)
 
 
 @main.command()
@@ -131,7 +139,8 @@ def chat(**options: Any) -> None:
     from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
 
-    Talk(Setup.take(options), **options).converse()
+    with Setup.of(options) as setup:
+        Talk(setup, **options).converse()
 
 
 @main.command()
@@ -152,11 +161,10 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
     from scanfold.cli.setup import Setup
 
     Sampling(**{key: options[key] for key in SAMPLING_KEYS})  # a bad flag is one error, and not one for each line
-    setup, sizes = Setup.take(options), {name: options.pop(name) for name in ("max_batch", "cache_tokens")}
-    defaults = options | {"stop": options["stop_strings"]}
-    summary = run(
-        source, target, lambda: Job(setup.engine(**sizes, warm_up=False), setup.tokenizer, raw, system, defaults)
-    )
+    sizes = {name: options.pop(name) for name in ("max_batch", "cache_tokens")}
+    with Setup.of(options) as setup:
+        settings = raw, system, options | {"stop": options["stop_strings"]}
+        summary = run(source, target, lambda: Job(setup.engine(**sizes, warm_up=False), setup.tokenizer, *settings))
     click.echo(summary, err=True)
 
 
@@ -173,15 +181,14 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
     """Serve OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     try:
         from scanfold.server import listen
-    except ModuleNotFoundError as error:
-        raise ValueError(f"The server needs {error.name}. Run: pip install 'scanfold[server]'") from None
-    with listen.bound(host, port) as socket:
-        use_compilation_cache()
-        from scanfold.cli.setup import Setup
         from scanfold.server.app import make_app
         from scanfold.server.service import Service
+    except ModuleNotFoundError as error:
+        raise ValueError(f"The server needs {error.name}. Run: pip install 'scanfold[server]'") from None
+    use_compilation_cache()
+    from scanfold.cli.setup import Setup
 
-        setup = Setup.take(options)
+    with Setup.of(options) as setup, listen.bound(host, port) as socket:
         service = Service(setup.model, max_queue)
         listen.serve(
             make_app(service, api_key, origins),
@@ -198,16 +205,17 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
 @click.option("--html", type=click.Path(dir_okay=False, writable=True), help="Write a page of the tokens' logprobs.")
 @click.option("--dtype", help="float32, bfloat16 or float16.  [default: the log's]")
 @kernel_options
-def replay(file: str, model: str | None, html: str | None, dtype: str | None, **options: Any) -> None:
+def replay(file: str, model: str | None, html: str | None, dtype: str | None, mesh: str | None, **options: Any) -> None:
     """Run a log of `generate --record` again. Prints "identical", or what differs and then exits with 1."""
     use_compilation_cache()
     import scanfold as sf
+    from scanfold.cli.hosts import make_mesh
     from scanfold.engine.replay import Log
 
     log = Log.read(file)
     if not (name := model or log.name):
         raise ValueError(f"{file} does not say where its model is. Give --model.")
-    options |= {key: log.setup.get(key) for key in ("quantize", "kv_dtype")}
+    options |= {key: log.setup.get(key) for key in ("quantize", "kv_dtype")} | {"mesh": make_mesh(mesh)}
     result = sf.replay(file, sf.load(name, dtype or log.model["dtype"], **options))
     click.echo(result)
     if html:
@@ -218,14 +226,15 @@ def replay(file: str, model: str | None, html: str | None, dtype: str | None, **
 @main.command()
 @model_options
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="The best of so many is reported.")
-def bench(model: str, rounds: int, **options: Any) -> None:
+def bench(model: str, rounds: int, mesh: str | None, **options: Any) -> None:
     """Measure decode and prefill speed."""
     use_compilation_cache()
     from scanfold import load
     from scanfold.cache.names import nbytes
+    from scanfold.cli.hosts import make_mesh
     from scanfold.engine.speed import CASES, in_generate
 
-    loaded = load(model, **options)
+    loaded = load(model, mesh=make_mesh(mesh), **options)
     click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.quantize or loaded.dtype}, {loaded.kernels} kernels")
     for title, case in CASES.items():
         speeds = [in_generate(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
@@ -235,9 +244,13 @@ def bench(model: str, rounds: int, **options: Any) -> None:
 @main.command()
 @click.argument("model", required=False)
 @load_options
-def doctor(model: str | None, **options: Any) -> None:
-    """Print versions, devices, the chosen kernels and their checks, for a bug report."""
-    from scanfold.cli.doctor import report
+@click.option("--device-gb", type=click.FloatRange(min=0), default=80, help="Each device's memory, for --mesh.")
+def doctor(model: str | None, mesh: str | None, device_gb: float, **options: Any) -> None:
+    """Print versions, devices, the chosen kernels and their checks, for a bug report.
 
-    for line in report(model, **options):
+    With --mesh, print what each device would hold instead. That reads only MODEL's config, and needs no devices.
+    """
+    from scanfold.cli.doctor import memory_plan, report
+
+    for line in report(model, **options) if mesh is None else memory_plan(model, mesh, device_gb * 1e9, **options):
         click.echo(line)

@@ -1,5 +1,6 @@
 """A report on this installation, ready to paste into a bug report."""
 
+import math
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -7,9 +8,17 @@ from typing import Any
 
 import jax
 
-from scanfold.engine.models.load import load
-from scanfold.engine.models.prepare import prepare
+from scanfold.cache.names import in_units, nbytes
+from scanfold.cache.prefix import split_parts
+from scanfold.cli.hosts import mesh_sizes
+from scanfold.engine.batching.sizes import ACCELERATOR_SHARE, UNKNOWN_CONTEXT
+from scanfold.engine.models.load import load, read_config
+from scanfold.engine.models.mesh import one_share, weight_bytes
+from scanfold.engine.models.outline import outline
+from scanfold.engine.models.prepare import DTYPES, prepare
 from scanfold.engine.models.verify import verify
+from scanfold.engine.source import Source
+from scanfold.engine.step import init_state
 from scanfold.layers import MLA, Attention, Block, GatedDelta, Model, MoE
 from scanfold.layers.kernels import choose_kernels, library
 
@@ -45,3 +54,21 @@ def report(name: str | None, kernels: str, exact: bool, **formats: Any) -> Itera
         return
     for kernel, problem in verify(model).items():
         yield f"check of {kernel}: {problem or 'agrees with its twin'}"
+
+
+def memory_plan(name: str | None, mesh: str, memory: float, dtype: str | None, **options: Any) -> Iterator[str]:
+    if name is None:
+        raise ValueError("--mesh needs a model to plan for. Name one.")
+    config, sizes = Source(name).json("config.json", required=True), mesh_sizes(mesh)
+    saved = read_config(config)[1].choice("dtype", "torch_dtype", among=DTYPES, default="bfloat16")
+    model = outline(config, dtype or saved, mesh=jax.sharding.AbstractMesh((*sizes.values(),), (*sizes,)), **options)
+    empty = jax.eval_shape(lambda model: init_state(model, 1, model.context or UNKNOWN_CONTEXT, cache_tokens=1), model)
+    weights, (page, slot) = weight_bytes(model), map(nbytes, split_parts(one_share(empty)))
+    yield f"{name} in {model.quantize or model.dtype}, on each of {math.prod(sizes.values())} devices of {in_units(memory)}:"
+    yield f"weights: {in_units(weights)}"
+    yield f"state: {in_units(slot)} for each request or snapshot, and {in_units(page / empty.page_size)} for each token"
+    if weights > memory:
+        yield "cache: none, since the weights do not fit. Use more devices, or --quantize."
+    elif page:
+        tokens = int((memory - weights) * ACCELERATOR_SHARE // page) * empty.page_size
+        yield f"cache: {tokens:,} tokens, less the room of requests and snapshots"

@@ -1,10 +1,17 @@
 """From a command's flags to a model, its tokenizer and an engine."""
 
+import contextlib
 import dataclasses
 import functools
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
+import jax
+
 import scanfold as sf
+from scanfold.cli import hosts
 from scanfold.layers import Model
 
 
@@ -16,22 +23,41 @@ class Setup:
     kv_dtype: str | None
     kernels: str
     exact: bool
+    mesh: str | None
     max_len: int | None
     cache_dir: str | None
     speculate: int
     draft: str | None
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> Self:
-        """Removes its own flags from `options`."""
-        return cls(*(options.pop(field.name) for field in dataclasses.fields(cls)))
+    @contextlib.contextmanager
+    def of(cls, options: dict[str, Any]) -> Iterator[Self]:
+        """Removes its own flags from `options`. Only process 0 enters the block: any others follow it, and exit."""
+        setup = cls(*(options.pop(field.name) for field in dataclasses.fields(cls)))
+        hosts.join(*(options.pop(name) for name in ("coordinator", "processes", "process")))
+        try:
+            if jax.process_index():
+                sf.Engine.follow(setup.loaded, setup._draft)
+                sys.exit()
+            yield setup
+            if jax.process_count() > 1 and "_draft" not in vars(setup):  # the others are waiting for an engine
+                setup.engine(max_batch=1, max_len=1, warm_up=False).close()
+        except (Exception, KeyboardInterrupt) as error:
+            if jax.process_count() > 1:
+                hosts.abort(error)
+            raise
 
     def _load(self, name: str) -> Model:
-        return sf.load(name, self.dtype, self.quantize, self.kernels, exact=self.exact, kv_dtype=self.kv_dtype)
+        mesh = hosts.make_mesh(self.mesh)
+        return sf.load(name, self.dtype, self.quantize, self.kernels, mesh, self.exact, kv_dtype=self.kv_dtype)
 
     @functools.cached_property
     def loaded(self) -> Model:
         return self._load(self.model)
+
+    @functools.cached_property
+    def _draft(self) -> Model | None:
+        return None if self.draft is None else self._load(self.draft)
 
     @functools.cached_property
     def tokenizer(self) -> sf.Tokenizer:
@@ -39,5 +65,12 @@ class Setup:
 
     def engine(self, **options: Any) -> sf.Engine:
         own: dict[str, Any] = {"max_len": self.max_len, "cache_dir": self.cache_dir, "speculate": self.speculate}
-        draft = None if self.draft is None else self._load(self.draft)
-        return sf.Engine(self.loaded, self.tokenizer, draft=draft, **own | options)
+        engine = sf.Engine(self.loaded, self.tokenizer, draft=self._draft, **own | options)
+        if jax.process_count() > 1:
+            threading.Thread(target=_abort_if_it_fails, args=[engine], daemon=True).start()
+        return engine
+
+
+def _abort_if_it_fails(engine: sf.Engine) -> None:
+    if error := engine._worker.wait():
+        hosts.abort(error)

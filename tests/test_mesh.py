@@ -1,0 +1,217 @@
+"""On simulated devices, everything gives what it gives on one."""
+
+import math
+import warnings
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import scanfold as sf
+from benchmarks.published import PUBLISHED_SIZES
+from scanfold.cache.names import named, nbytes
+from scanfold.cli.hosts import make_mesh
+from scanfold.engine.fingerprint import fingerprint
+from scanfold.engine.models import weights as checkpoint
+from scanfold.engine.models.mesh import weight_bytes
+from scanfold.engine.models.outline import tensor_shapes
+from scanfold.layers import MLA, Attention, GatedDelta, ShortConv
+from scanfold.layers.kernels import warn_once
+from scanfold.layers.kernels.matrix import is_matrix
+from scanfold.layers.stored import Stored
+from tests import tiny
+from tests.engines import assert_solo, engine_of
+from tests.support import EMBED, GREEDY, PALLAS, assemble, assert_close, assert_same_bits, ids, unless
+from tests.test_families import whole
+
+MESHES = "tensor=2", "tensor=4", "data=2,tensor=2,expert=2"
+# Each of these is split in a way of its own. The others are left to the full grid.
+QUICK = {"olmo_hybrid": 0, "kimi_linear": 1, "gpt_oss_mxfp4": 2, "deepseek_v3_fp8": 2}
+MIXERS = {
+    "delta": lambda key: GatedDelta.init(key, EMBED, heads=4, key_size=10, value_size=32),
+    "window": lambda key: Attention.init(key, EMBED, heads=4, kv_heads=1, head_size=32, window=8, sinks=True),
+    "conv": lambda key: ShortConv.init(key, EMBED),
+    "latent": lambda key: MLA.init(key, EMBED, heads=4, rank=18, head_size=32, rotary=6),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:On .* do not divide")
+
+
+@pytest.fixture(scope="module")
+def single():
+    return sf.prepare(assemble(MIXERS), kernels="native")
+
+
+@pytest.fixture(scope="module")
+def spread(single):
+    return sf.prepare(single, mesh=make_mesh(MESHES[2]))
+
+
+def on_first_device(tree):
+    return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(tree))
+
+
+def dense(model):
+    parts = named(model, is_matrix).items()
+    return {name: np.array(jax.tree.map(np.array, x).unpack().values if is_matrix(x) else x) for name, x in parts}
+
+
+def with_eight_heads(name, folder):
+    """The fixtures have six, which four devices cannot divide."""
+    described = tiny.description(name)
+    config = dict(described["config"].get("text_config", described["config"]))
+    counts = dict(num_attention_heads=8, n_head=4, linear_num_value_heads=8, linear_num_heads=4)
+    config |= {key: count for key, count in counts.items() if key in config} | dict(
+        head_dim=config.get("head_dim") or 8
+    )
+    config |= (
+        {"linear_attn_config": config["linear_attn_config"] | {"num_heads": 4}}
+        if "linear_attn_config" in config
+        else {}
+    )
+    config |= {"head_dim": None} if "n_head" in config else {}
+    shapes = tensor_shapes({key: value for key, value in config.items() if key != "quantization_config"})
+    return tiny.save(folder, config, tiny.tensors(dict(config=config, shapes=shapes, seed=0)))
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [unless(QUICK.get(name) == index, name, mesh) for name in tiny.names() for index, mesh in enumerate(MESHES)],
+)
+def test_every_family_gives_the_logits_of_one_device(name, mesh, folder_of, tmp_path):
+    folder = with_eight_heads(name, tmp_path) if mesh == "tensor=4" else folder_of(name)
+    model, one = sf.load(folder, "float32", mesh=make_mesh(mesh)), sf.load(folder, "float32")
+    logits = np.array(whole(model, tiny.prompts()))
+    if mesh == "tensor=4":
+        assert_close(logits, whole(one, tiny.prompts()), 5e-4)
+        assert "fp8" in name or all(block.mixer.out.weight.split for block in model.blocks)
+    else:
+        assert_close(logits[:, tiny.POSITIONS], tiny.expected_logits(name), 5e-4)
+    assert on_first_device(model) == weight_bytes(model) < nbytes(one)
+    assert fingerprint(model) == fingerprint(one)
+
+
+@pytest.mark.parametrize(("mesh", "share"), [*zip(MESHES, (2, 4, 4), strict=True)])
+def test_each_device_holds_its_share_and_reads_no_more(mesh, share, tmp_path, monkeypatch):
+    config = PUBLISHED_SIZES["Qwen3.5-35B-A3B"][1] | dict(
+        num_hidden_layers=4, hidden_size=64, vocab_size=4096, num_experts=32, moe_intermediate_size=128, head_dim=8,
+        num_key_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=8,
+    )  # fmt: skip
+    tiny.save(tmp_path, config, {name: np.ones(shape, np.float32) for name, shape in tensor_shapes(config).items()})
+    one, reads, on_disk = sf.load(tmp_path), [], checkpoint._on_disk
+
+    def watched(*arguments):
+        stored = on_disk(*arguments)
+        read = lambda begin, end: reads.append((stored.shape[0], end - begin)) or stored.read(begin, end)  # noqa: E731
+        return Stored(stored.shape, stored.dtype, read)
+
+    monkeypatch.setattr(checkpoint, "_on_disk", watched)
+    model = sf.load(tmp_path, mesh=make_mesh(mesh))
+    assert on_first_device(model) < 1.15 * nbytes(one) / share
+    assert [count for rows, count in reads if rows == 4096] == [4096 // share] * 2 * share
+    rows, heads = (2, 2) if "data" in mesh else (1, share)
+    state = sf.init_state(model, 2, 32).layers
+    assert on_first_device(state) * rows * heads == nbytes(state) == nbytes(sf.init_state(one, 2, 32).layers)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "quantize"),
+    [("native", "int4"), *(unless(False, k, q) for k in ("reference", *PALLAS) for q in (None, "int8"))],
+    ids=str,
+)
+def test_kernels_and_quantised_weights_run_on_each_device(kernels, quantize):
+    options = dict(quantize=quantize, kernels=kernels, kv_dtype=quantize and "int8")
+    one, model = (sf.prepare(assemble(MIXERS), mesh=mesh, **options) for mesh in (None, make_mesh("tensor=2,expert=2")))
+    assert fingerprint(model) == fingerprint(one) and model.blocks[0].mixer.out.weight.split
+    logits = [np.array(whole(x, tiny.prompts()))[:, :9] for x in (model, one)]
+    # An activation on the edge between two of its codes can round either way.
+    assert np.median(abs(logits[0] - logits[1])) < 1e-5 and abs(logits[0] - logits[1]).max() < (
+        0.1 if quantize else 5e-4
+    )
+
+
+def test_a_layer_that_does_not_divide_is_replicated_with_one_warning(folder_of):
+    warn_once.cache_clear()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = sf.load(folder_of("qwen3_5_text"), mesh=make_mesh("tensor=4"))
+    (warning,) = caught
+    assert "GatedDelta needs tensor=1 or 2 or 6; Attention needs tensor=1 or 2 or 6" in str(warning.message)
+    assert model.blocks[0].mixer.out.weight.split is None and model.blocks[0].mlp.down.weight.split
+    with pytest.raises(ValueError, match="Name each one of data, expert, tensor"):
+        sf.load(folder_of("llama"), mesh=jax.make_mesh([2], ["model"]))
+
+
+def test_fork_generate_rewind_and_files(single, spread, tmp_path):
+    def play(model):
+        _, state = sf.step(model, sf.init_state(model, 1, 48), ids(0, 1, 21))
+        out = sf.generate(model, sf.fork(state, 4), max_new_tokens=12, sampling=sf.Sampling(1, seed=1), stop=())
+        state = sf.rewind(model, sf.take(out.state, [3, 0, 0, 1]), [33, 30, 17, 2])
+        return out, state
+
+    (ours, state), (theirs, expected) = play(spread), play(single)
+    assert state.by_row and ours.tokens.tolist() == theirs.tokens.tolist()
+    assert_close(ours.logprobs, theirs.logprobs, 5e-4)
+    jax.tree.map(lambda a, b: assert_close(a, b, 5e-4), *(sf.read_state(x, "*") for x in (state, expected)))
+    wanted = sf.step(single, expected, ids(1, 4, 1))[0]
+    sf.save_state(tmp_path / "mesh", spread, state)
+    sf.save_state(tmp_path / "none", single, expected)
+    for model, file in (single, "mesh"), (spread, "none"), (sf.prepare(spread, mesh=make_mesh("tensor=4")), "mesh"):
+        assert_close(sf.step(model, sf.load_state(tmp_path / file, model), ids(1, 4, 1))[0], wanted, 5e-4)
+    with pytest.raises(ValueError, match="another model, dtype or mesh"):
+        sf.step(spread, expected, ids(1, 4, 1))
+
+
+def test_gradients_reach_every_copy_of_a_head_and_an_adapter(single, spread):
+    adapter = sf.init_lora(single, jax.random.key(0), 2, targets=["*.project", "*.out", "*.experts.*", "embedding"])
+    adapter = jax.tree.map(lambda x: x + np.float32(0.05), adapter)
+    loss = lambda model, adapter: sf.score(sf.apply_lora(model, adapter), ids(0, 2, 9)).sum()  # noqa: E731
+    (ours, our_adapter), (theirs, their_adapter) = (
+        jax.jit(jax.grad(loss, (0, 1)))(x, adapter) for x in (spread, single)
+    )
+    close = lambda a, b: assert_close(a, b, 2e-4 * (1 + abs(b).max()))  # noqa: E731
+    jax.tree.map(close, (dense(ours), our_adapter), (dense(theirs), their_adapter))
+    stepped = jax.jit(optax.apply_updates)(spread, ours)
+    copies = stepped.blocks[1].mixer.project.weight
+    assert_same_bits(
+        sf.prepare(stepped, mesh=make_mesh("expert=2,tensor=2")).blocks[1].mixer.project.weight.values, copies.values
+    )
+
+
+@pytest.mark.full
+def test_taps_edits_merging_and_saving(single, spread, folder_of, tmp_path):
+    def look(model):
+        edit = {"blocks.0.mixer.beta": np.linspace(0, 1, 4, dtype=np.float32)}
+        logits, state, seen = sf.step(model, sf.init_state(model, 2, 16), ids(0, 2, 9), capture="*", edit=edit)
+        state = sf.edit_state(state, {name: x[::-1] for name, x in sf.read_state(state, "*").items()})
+        return logits, seen, state.edited, sf.step(model, state, ids(1, 2, 1))[0]
+
+    jax.tree.map(lambda a, b: assert_close(a, b, 5e-4), look(spread), look(single))
+    base = folder_of("qwen3_next")
+    one, model = sf.load(base), sf.load(base, mesh=spread.mesh)
+    adapter = jax.tree.map(lambda x: x + 0.05, sf.init_lora(one, jax.random.key(0)))
+    sf.save(tmp_path / "merged", sf.apply_lora(model, adapter), base)
+    jax.tree.map(assert_close, dense(sf.load(tmp_path / "merged")), dense(sf.merge_lora(sf.apply_lora(one, adapter))))
+
+
+def test_the_engine_keeps_its_bits_and_compiles_nothing_after_warming_up(spread, compilations, tmp_path):
+    prompts = [ids(0, 40).tolist() + [token] * 6 for token in (5, 6)]
+    for run in range(2):
+        with (
+            engine_of(spread, max_batch=1, speculate=1, cache_dir=tmp_path, warm_up=True) as engine,
+            compilations() as seen,
+        ):
+            results = engine.generate(prompts, GREEDY, 12, stop=())
+        assert not seen and results[1].cached_tokens == 32 and bool(results[0].cache.from_disk) == bool(run)
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_solo(spread, prompt, result)
+
+
+def test_doctor_plans_from_the_config_alone(run, tmp_path):
+    tiny.save(tmp_path, PUBLISHED_SIZES["Qwen3.5-27B"][1], {})
+    (tmp_path / "model.safetensors").unlink()
+    lines = run("doctor", tmp_path, "--mesh", "tensor=4", "--kernels", "reference").stdout.splitlines()
+    parameters = sum(map(math.prod, tensor_shapes(PUBLISHED_SIZES["Qwen3.5-27B"][1]).values()))
+    assert float(lines[1].split()[1]) == pytest.approx(parameters * 2 / 4 / 1e9, abs=0.1)
+    assert "16.4 kB for each token" in lines[2] and lines[3].startswith("cache: 3,2")
+    for flags, problem in {"tensor=9": "There are 8 devices", "model=2": "Give sizes for any of"}.items():
+        assert problem in run("bench", tmp_path, "--mesh", flags).stderr
