@@ -21,6 +21,7 @@ from scanfold.layers.kernels import warn_once
 from scanfold.layers.kernels.matrix import is_matrix
 from scanfold.layers.stored import Stored
 from tests import tiny
+from tests.compile_mesh import check
 from tests.engines import assert_solo, engine_of
 from tests.support import EMBED, GREEDY, PALLAS, assemble, assert_close, assert_same_bits, ids, unless
 from tests.test_families import whole
@@ -204,6 +205,11 @@ def test_the_engine_keeps_its_bits_and_compiles_nothing_after_warming_up(spread,
         assert not seen and results[1].cached_tokens == 32 and bool(results[0].cache.from_disk) == bool(run)
         for prompt, result in zip(prompts, results, strict=True):
             assert_solo(spread, prompt, result)
+
+
+def test_a_step_moves_no_weights_and_no_state_between_devices(spread):
+    lowered = jax.jit(sf.step).lower(spread, sf.init_state(spread, 2, 512), ids(0, 2, 1))
+    assert check(spread, lowered.compile(), rows=2) == 9
 
 
 def test_doctor_plans_from_the_config_alone(run, tmp_path):
