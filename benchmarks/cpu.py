@@ -120,7 +120,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as .svg or .png")
     args = parser.parse_args()
     os.environ["SCANFOLD_THREADS"] = str(args.threads)
-    bandwidth, peaks, lines = machine.bandwidth(args.threads), machine.arithmetic(args.threads), {}
+    peaks, lines = machine.peaks(args.threads), {}
+    bandwidth = peaks.pop("bytes")
     print(f"jax {jax.__version__}, {args.threads} threads, {bandwidth / 1e9:.1f} GB/s", end=", ")
     print(", ".join(f"{peak / 1e9:.0f} billion {name} operations a second" for name, peak in peaks.items()))
     print("\n| Model | Case | scanfold | llama.cpp | Ratio | Bandwidth | Arithmetic |\n|---|---|---|---|---|---|---|")

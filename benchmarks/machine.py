@@ -30,22 +30,14 @@ def best_of(runs: dict[K, Callable[[], float]], rounds: int) -> dict[K, float]:
     return best
 
 
-def bandwidth(threads: int) -> float:
-    """Bytes a second that so many threads read from 2 GB: the better of a plain scan and BLAS's vector product."""
-    blocks = [np.ones((2**17 // threads, 4096), np.float32) for _ in range(threads)]
-    vector = np.ones(4096, np.float32)
-    with ThreadPoolExecutor(threads) as pool:
-        runs = [lambda: list(pool.map(np.max, blocks)), lambda: [block @ vector for block in blocks]]
-        return sum(block.nbytes for block in blocks) / min(seconds(run) for run in runs for _ in range(5))
-
-
-def arithmetic(threads: int) -> dict[str, float]:
-    """Operations a second on so many cores at once, by the type of the operands."""
+def peaks(threads: int) -> dict[str, float]:
+    """On so many cores at once: bytes read a second, and operations a second by the type of the operands."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
         program = Path(folder, "peak")
         subprocess.run(["cc", "-O2", "-march=native", Path(__file__).with_name("peak.c"), "-o", program], check=True)
         rounds = [list(pool.map(lambda _: subprocess.check_output(program).split(), range(threads))) for _ in range(3)]
-    return dict(zip(("float32", "bfloat16", "int8"), np.array(rounds, float).sum(axis=1).max(axis=0), strict=True))
+    best = np.array(rounds, float).sum(axis=1).max(axis=0)
+    return dict(zip(("bytes", "float32", "bfloat16", "int8"), best, strict=True))
 
 
 PRINT_PEAK = """

@@ -1,6 +1,9 @@
-// The most that one core can multiply, with nothing to load: prints operations a second for float32, bfloat16 and int8.
+// The most that one core can do: prints bytes read a second, then operations a second for float32, bfloat16 and int8.
 // A CPU with no instruction for a type gets the figure of the best that it can use in its place.
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #if defined(__AVX512F__)
@@ -31,13 +34,29 @@ static double now(void) {
     2.0 * kTurns * kChains * BYTES / operand_bytes / (now() - start);                                   \
   })
 
+static double bandwidth(void) {
+  enum { kSize = 1 << 30, kPasses = 8 };
+  char* memory = aligned_alloc(1 << 21, kSize);
+#if defined(MADV_HUGEPAGE)
+  madvise(memory, kSize, MADV_HUGEPAGE);
+#endif
+  memset(memory, 1, kSize);
+  double start = now();
+  for (long at = 0; at < (long)kPasses * kSize; at += 64) {
+    __builtin_prefetch(memory + (at + 4096) % kSize, 0, 2);
+    (void)*(volatile char*)(memory + at % kSize);
+  }
+  return (double)kPasses * kSize / (now() - start);
+}
+
 int main(void) {
+  printf("%g ", bandwidth());
 #if defined(__aarch64__)
   double floats = MEASURE("fmla %0.4s, %1.4s, %1.4s", "w", 4);
 #else
   double floats = MEASURE("vfmadd231ps %1, %1, %0", "v", 4);
 #endif
-  double halves = floats, bytes = 2 * floats;
+  double halves = floats, bytes = floats;  // 16-bit pairs do twice the work, but take a multiply and an add
 #if defined(__AVX512BF16__)
   halves = MEASURE("vdpbf16ps %1, %1, %0", "v", 2);
 #endif

@@ -9,6 +9,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 Name = str | os.PathLike[str]
+MAX_TEXT_BYTES = 256 << 20
+LFS_POINTER = b"version https://git-lfs."
+ONLY_SAFETENSORS = "Use a checkpoint in safetensors format: GGUF is not supported, and pickles are never read."
 
 
 class Source:
@@ -20,13 +23,18 @@ class Source:
         self._folder = path if path.is_dir() else None
         self._revision: str | None = None
         if path.is_file():
-            raise ValueError(
-                f"{self.name} is a file. Give the folder that holds config.json and the .safetensors files."
-            )
+            raise ValueError(f"{self.name} is a file. Give the folder that holds config.json. {ONLY_SAFETENSORS}")
 
     def find(self, file: str) -> Path | None:
-        if self._folder:
-            return path if (path := self._folder / file).is_file() else None
+        path = self._folder / file if self._folder else self._download(file)
+        if path is None or not path.is_file():
+            return None
+        with path.open("rb") as opened:
+            if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ValueError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+        return path
+
+    def _download(self, file: str) -> Path | None:
         try:
             return self._fetch(file)
         except errors.GatedRepoError:
@@ -63,10 +71,12 @@ class Source:
     def require(self, file: str) -> Path:
         if path := self.find(file):
             return path
-        raise FileNotFoundError(f"{self.name} has no {file}. Download the whole checkpoint again.")
+        other_format = f" {ONLY_SAFETENSORS}" * (file == "config.json")
+        raise FileNotFoundError(f"{self.name} has no {file}. Download the whole checkpoint again.{other_format}")
 
     def text(self, file: str) -> str | None:
-        path = self.find(file)
+        if (path := self.find(file)) and path.stat().st_size > MAX_TEXT_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Download it again.")
         try:
             return path.read_text(encoding="utf-8-sig") if path else None
         except UnicodeDecodeError:

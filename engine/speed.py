@@ -45,13 +45,3 @@ def in_generate(model: Model, case: Case, max_len: int) -> float:
     out = generate(model, state, prompt, None, case.calls, Sampling(temperature=0), stop=(), donate=True)
     jax.block_until_ready(out)
     return case.total / (time.perf_counter() - start)
-
-
-def in_step_loop(model: Model, case: Case, max_len: int) -> float:
-    """Tokens a second in a Python loop of `step`, which waits for each step's logits."""
-    state, tokens = _start(model, case, max_len)
-    start = time.perf_counter()
-    for _ in range(case.calls):
-        logits, state = step(model, state, tokens, donate=True)
-        logits.block_until_ready()
-    return case.total / (time.perf_counter() - start)

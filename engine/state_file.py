@@ -13,7 +13,7 @@ from scanfold.engine.files import Format
 from scanfold.engine.fingerprint import differences, fingerprint
 from scanfold.engine.host import whole_number
 from scanfold.engine.source import Name
-from scanfold.engine.step import check_made_for, check_state, init_state
+from scanfold.engine.step import check_made_for, check_state, check_state_fits, init_state
 from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels
 from scanfold.layers.layer import with_kernels
@@ -81,9 +81,15 @@ def load_state(path: Name, model: Model, max_len: int | None = None, *, page_siz
         if changes := differences(header["model"], fingerprint(model)):
             raise ValueError(f"{path} was saved with another model: {'; '.join(changes)}. Load the same one.")
         lengths, max_len = tensors["lengths"], max_len or header["max_len"]
+        if (
+            not all(type(n) is int and 0 <= n < 2**31 for n in (max_len, header["drafts"]))
+            or not lengths.size * max_len
+        ):
+            raise TypeError("a size is out of range")
         state = _blank(model, len(lengths), max_len, page_size=page_size, drafts=header["drafts"])
         if lengths.max() > state.room:
             raise ValueError(f"A row in {path} has {lengths.max()} tokens, but max_len is {max_len}. Raise max_len.")
+        check_state_fits(state)
         filled = _filled(jax.eval_shape(State.joined, state), tensors)
         return filled.dealt(state.placement) if state.placement else jax.tree.map(jax.numpy.array, filled)
     except (KeyError, TypeError, IndexError) as error:
@@ -97,14 +103,19 @@ def _filled(blank: State, tensors: dict[str, np.ndarray]) -> State:
         return tensors[name]
 
     def scattered(name: str, leaf: Any, places: tuple[np.ndarray, ...]) -> np.ndarray:
-        if len(tensors[name]) != len(places[0]) or tensors[name].dtype != leaf.dtype:
-            raise TypeError(f"{name} has the wrong length or dtype")
+        (count, *rest), dtype = tensors[name].shape or [-1], tensors[name].dtype
+        if (count, len(rest), dtype) != (len(places[0]), leaf.ndim - 2, leaf.dtype) or rest > [*leaf.shape[2:]]:
+            raise TypeError(f"{name} has the wrong shape or dtype")
         values = np.zeros(leaf.shape, leaf.dtype)
         unpadded = values[..., : tensors[name].shape[-1]] if values.ndim == 3 else values
         unpadded[places] = tensors[name]
         return values
 
     state = blank.replace(**{name: like(name, getattr(blank, name)) for name in PER_ROW})
+    if not (
+        (state.settled >= 0) & (state.settled <= state.lengths) & (state.lengths - state.settled <= state.drafts)
+    ).all():
+        raise TypeError("a row's length is impossible")
     state = state.replace(
         tokens=scattered("tokens", blank.tokens, _positions(tensors["lengths"])),
         table=np.arange(blank.pages, dtype=np.int32).reshape(blank.table.shape),

@@ -12,13 +12,16 @@ from jax.typing import ArrayLike
 
 from scanfold.cache import Batch, Error, Rows, Size, State
 from scanfold.cache.batch import where
-from scanfold.cache.checks import peek
+from scanfold.cache.checks import is_traced, peek
+from scanfold.cache.names import nbytes
 from scanfold.cache.pages import claim
 from scanfold.cache.ring import keep_latest
 from scanfold.cache.rows import layout
 from scanfold.cache.taps import Capture, Edit, Taps
+from scanfold.engine.budget import check_fits
 from scanfold.engine.host import jit_with_state, whole_number
 from scanfold.engine.inputs import Prompt, Tokens, check_room, pieces, read_embeddings, read_prompt
+from scanfold.engine.models.mesh import one_share
 from scanfold.layers import Model
 
 
@@ -48,7 +51,14 @@ def init_state(
     size = Size(
         batch, max_len, fixed or batch * -(-max_len // page_size), page_size, drafts, model.dtype, bool(model.kv_dtype)
     )
+    if not is_traced(model.norm):
+        check_state_fits(_empty.eval_shape(model, size, fixed))
     return _empty(model, size, fixed)
+
+
+def check_state_fits(state: State) -> None:
+    what = f"A state of {state.batch} rows of {state.max_len:,} tokens"
+    check_fits(what, nbytes(one_share(state)), state.mesh, "Lower max_len or batch, or set cache_tokens.")
 
 
 # Under jit every leaf gets a buffer of its own, which donation needs.

@@ -34,6 +34,11 @@ class Form:
     kernels: Kernels
     bits: int = 0
 
+    def bytes(self, weight: Matrix) -> int:
+        """Of the values, without scales and padding."""
+        bits = self.bits or (8 * jnp.dtype(self.dtype).itemsize if weight.scales is None else 8 // weight.halves)
+        return math.prod((*weight.groups, *weight.shape)) * bits // 8
+
     def __call__(self, weight: Matrix) -> Matrix:
         weight = quantized(weight, self.bits) if self.bits else weight
         return store(weight, jnp.dtype(self.dtype), self.kernels.panel(weight))

@@ -1,4 +1,4 @@
-"""Compile whole published models for meshes that are not here: python -m tests.compile_mesh h100|v6e
+"""Compile whole published models for meshes that are not here: python -m tests.compile_mesh h100|v6e [MODEL]
 
 It needs that device's compiler, and `.ci/full` shows how to install and run each.
 """
@@ -20,7 +20,11 @@ from scanfold.layers.storage import specs
 from tests.compile_step import GPUS
 
 CASES = {
-    "h100": [("Qwen3.5-27B", "tensor=4", "1x1x4"), ("Qwen3-Next-80B-A3B", "expert=2,tensor=4", "1x1x8")],
+    "h100": [
+        ("Qwen3.5-27B", "tensor=4", "1x1x4"),
+        ("Qwen3-Next-80B-A3B", "expert=2,tensor=4", "1x1x8"),
+        ("DeepSeek-V3", "expert=2,tensor=8", "1x2x8"),
+    ],
     "v6e": [("DeepSeek-V3", "expert=4,tensor=8", "v6e:4x8")],
 }
 MEMORY = {"h100": 80e9, "v6e": 32e9}
@@ -71,4 +75,5 @@ def compile_decode(target, name, sizes, topology):
 
 if __name__ == "__main__":
     for case in CASES[sys.argv[1]]:
-        compile_decode(sys.argv[1], *case)
+        if case[0] in (sys.argv[2:] or case):
+            compile_decode(sys.argv[1], *case)

@@ -10,10 +10,12 @@ import scanfold as sf
 from scanfold.layers import MLA, Attention, Block, GatedDelta, Indexer, Model, MoE, ShortConv
 from scanfold.layers.kernels import Kernels, NativeKernels, library
 from scanfold.layers.kernels.pallas import PallasKernels
+from tests import emulator
 
 EMBED, VOCAB = 40, 211
 GREEDY = sf.Sampling(temperature=0)
 NATIVE = [NativeKernels(name) for name in library.instruction_sets()]
+NATIVE = [emulator.EmulatedKernels("emulated")] * bool(emulator.COMMAND) + NATIVE
 # Each platform's kernels: for real on that platform, and otherwise interpreted.
 PALLAS = [PallasKernels(name, interpret=jax.default_backend() != name) for name in ("gpu", "tpu")]
 EXACT = [dataclasses.replace(kernels, exact=True) for kernels in PALLAS]

@@ -363,7 +363,7 @@ def test_bad_requests_are_refused_before_any_work(dense, arguments, message):
 
 
 def test_sizes_follow_the_free_memory(dense, monkeypatch):
-    monkeypatch.setattr("scanfold.engine.batching.sizes.spare_memory", lambda: (10**6, 0.5))
+    monkeypatch.setattr("scanfold.engine.batching.sizes.spare_memory", lambda _: (10**6, 0.5))
     with sf.Engine(dense, warm_up=False) as engine:
         assert 4.9e5 < engine.sizes.bytes <= 5e5
         assert engine.sizes.max_len == engine.sizes.pages * 16

@@ -15,13 +15,14 @@ from scanfold.cli.hosts import make_mesh
 from scanfold.engine.fingerprint import fingerprint
 from scanfold.engine.models import weights as checkpoint
 from scanfold.engine.models.mesh import weight_bytes
-from scanfold.engine.models.outline import tensor_shapes
+from scanfold.engine.models.outline import outline, tensor_shapes
 from scanfold.layers import MLA, Attention, GatedDelta, ShortConv
 from scanfold.layers.kernels import warn_once
 from scanfold.layers.kernels.matrix import is_matrix
+from scanfold.layers.kernels.pallas import PallasKernels
 from scanfold.layers.stored import Stored
 from tests import tiny
-from tests.compile_mesh import check
+from tests.compile_mesh import collectives
 from tests.engines import assert_solo, engine_of
 from tests.support import EMBED, GREEDY, PALLAS, assemble, assert_close, assert_same_bits, ids, unless
 from tests.test_families import whole
@@ -208,8 +209,24 @@ def test_the_engine_keeps_its_bits_and_compiles_nothing_after_warming_up(spread,
 
 
 def test_a_step_moves_no_weights_and_no_state_between_devices(spread):
-    lowered = jax.jit(sf.step).lower(spread, sf.init_state(spread, 2, 512), ids(0, 2, 1))
-    assert check(spread, lowered.compile(), rows=2) == 9
+    for rows in 1, 2:  # the data axis divides only the second
+        lowered = jax.jit(sf.step).lower(spread, sf.init_state(spread, rows, 512), ids(0, rows, 1))
+        found = list(collectives(lowered.compile().as_text()))
+        assert max(size for _, size in found) < 1.1 * rows * spread.vocab_size
+        assert found.count(("all-reduce", EMBED)) == 2 * len(MIXERS) + 1
+
+
+@pytest.mark.full
+def test_deepseek_v3_in_fp8_lowers_for_a_tpu_slice():
+    device = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    mesh = jax.sharding.AbstractMesh((4, 8), ("expert", "tensor"), abstract_device=device)
+    model = outline(PUBLISHED_SIZES["DeepSeek-V3"][1], "bfloat16", PallasKernels("tpu"), mesh=mesh)
+    state = jax.eval_shape(lambda model: sf.init_state(model, 8, 8192), model)
+    with jax.sharding.use_abstract_mesh(mesh):
+        program = jax.jit(sf.step).trace(model, state, ids(0, 8, 1)).lower(lowering_platforms=["tpu"]).as_text()
+    assert (program.count("stablehlo.all_reduce"), program.count("stablehlo.all_gather")) == (2 * 61 + 1, 1)
+    assert "scanfold_attend" in program and weight_bytes(model) + nbytes(state) < 32e9
+    print(weight_bytes(model), nbytes(state))
 
 
 def test_doctor_plans_from_the_config_alone(run, tmp_path):

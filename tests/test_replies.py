@@ -18,7 +18,8 @@ JSON, TAGS = json.dumps(ARGUMENTS), json.dumps(ARGUMENTS["tags"])
 THOUGHT = "<think>\nHmm.\n</think>\n\nOne moment.\n"
 
 
-def deepseek(text):
+def deepseek(call):
+    text = f"{THOUGHT}[calls_begin][call_begin]{call}[call_end][calls_end]"
     return re.sub(r"\[(\w+)\]", lambda m: f"<\uff5ctool▁{m[1].replace('_', '▁')}\uff5c>", text)
 
 
@@ -29,8 +30,8 @@ REPLIES = {
     "glm": f"{THOUGHT}<tool_call>find<arg_key>name</arg_key><arg_value>7</arg_value>\n<arg_key>count</arg_key>\n"
     f"<arg_value>7</arg_value><arg_key>tags</arg_key><arg_value>{TAGS}</arg_value></tool_call>",
     "lfm2": f"{THOUGHT}<|tool_call_start|>[find(name='7', count=7, tags=['é', True, null])]<|tool_call_end|>",
-    "deepseek v3": deepseek(f"{THOUGHT}[calls_begin][call_begin]function[sep]find\n```json\n{JSON}\n```[call_end][calls_end]"),
-    "deepseek v3.1": deepseek(f"{THOUGHT}[calls_begin][call_begin]find[sep]{JSON}[call_end][calls_end]"),
+    "deepseek v3": deepseek(f"function[sep]find\n```json\n{JSON}\n```"),
+    "deepseek v3.1": deepseek(f"find[sep]{JSON}"),
     "harmony": "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>commentary<|message|>One moment."
     f"<|end|><|start|>assistant<|channel|>commentary to=functions.find <|constrain|>json<|message|>{JSON}<|call|>",
 }  # fmt: skip

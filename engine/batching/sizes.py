@@ -3,32 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import jax
-import psutil
 
 from scanfold.cache.names import in_units, nbytes
 from scanfold.cache.prefix import split_parts
+from scanfold.engine.budget import check_fits, spare_memory
 from scanfold.engine.host import whole_number
 from scanfold.engine.models.mesh import one_share
 from scanfold.engine.step import init_state
 from scanfold.layers import Model
 
 LEAST_CACHE, MOST_SNAPSHOTS, UNKNOWN_CONTEXT = 1 << 16, 256, 8192
-ACCELERATOR_SHARE = 0.8
-
-
-def spare_memory(mesh: Any = None) -> tuple[int, float]:
-    """The bytes that are free on each device, and the share of them that an engine takes by default."""
-    devices = mesh.local_devices if mesh else jax.local_devices()[:1]
-    if stats := devices[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"], ACCELERATOR_SHARE
-    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (most := limit.read_text().strip()).isdecimal():
-        free = min(free, int(most) - psutil.Process().memory_info().rss)
-    return free // len(devices), 0.25  # other programs share it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,9 +94,5 @@ def choose_sizes(
     longest = min(longest, pages * page_size)
     chunk = max(min(whole_number("chunk_size", chunk_size, 1), slots * longest), slots, drafts + 1)
     sizes = Sizes(slots, longest, pages, page_size, snapshots, chunk, drafts, page_bytes, slot_bytes)
-    if sizes.bytes > free:
-        raise MemoryError(
-            f"{sizes} need {in_units(sizes.bytes)}, but {in_units(max(free, 0))} is free. "
-            "Lower max_len, cache_tokens or max_batch."
-        )
+    check_fits(str(sizes), sizes.bytes, models[0].mesh, "Lower max_len, cache_tokens or max_batch.")
     return sizes

@@ -29,6 +29,7 @@ from scanfold.layers.kernels import Kernels, choose_kernels
 
 Family = Callable[[Config, Weights], Model]
 
+FORMATS = "fp8", "mxfp4"
 FAMILIES: dict[str, Family] = {
     "deepseek_v2": deepseek.deepseek_v2,
     "deepseek_v3": deepseek.deepseek_v3,
@@ -59,8 +60,10 @@ def read_config(values: dict) -> tuple[Family, Config]:
     """The family, and the config of the language model, which multimodal checkpoints nest."""
     outer = Config(values)
     family = FAMILIES[outer.choice("model_type", among=FAMILIES)]
-    if outer.get("quantization_config"):
-        outer.section("quantization_config").choice("quant_method", among=("fp8", "mxfp4"))
+    if (quantisation := outer.section("quantization_config")).values and quantisation.get(
+        "quant_method"
+    ) not in FORMATS:
+        quantisation.reject("quant_method", f"{' or '.join(FORMATS)}. Load the unquantised model, and set quantize")
     tied = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings") else {}  # the wrapper owns the head
     return family, Config(values | outer.section("text_config").values | tied)
 

@@ -9,14 +9,16 @@ from jax.typing import DTypeLike
 from scanfold.cache.checks import check_choice, is_traced
 from scanfold.cache.names import named, replace_named
 from scanfold.cache.placement import put
+from scanfold.engine.budget import check_fits
 from scanfold.engine.models.mesh import auto_mesh, check_mesh, plan
 from scanfold.layers import Model
 from scanfold.layers.kernels import Kernels, choose_kernels
-from scanfold.layers.kernels.matrix import Matrix, is_matrix
+from scanfold.layers.kernels.matrix import is_matrix
 from scanfold.layers.kernels.quantized import BITS, BLOCK
 from scanfold.layers.layer import with_kernels
 from scanfold.layers.sharded import ShardedModel
 from scanfold.layers.storage import Form, place
+from scanfold.layers.stored import Stored
 
 DTYPES = ("float32", "bfloat16", "float16")
 KEPT_AS_FLOATS = {"lora", "router", "shared_gate", "positions"}  # they are small, and an error in them costs much
@@ -48,7 +50,8 @@ def prepare(
     """The second half of `load`, for a model assembled from `scanfold.layers` or one that is already prepared.
 
     Matrices take `dtype`; adapters, and vectors such as norm scales, are always float32. It is differentiable, so a
-    loss can cast float32 master weights to the dtype that the sampler uses. A model keeps its mesh unless given another.
+    loss can cast float32 master weights to the dtype that the sampler uses.
+    A model keeps its mesh unless it is given another.
     """
     check_options(quantize, kv_dtype := kv_dtype or model.kv_dtype, mesh)
     chosen = choose_kernels(kernels, exact)
@@ -61,13 +64,20 @@ def prepare(
     mesh = auto_mesh(mesh or model.mesh)
     splits = plan(model, mesh, BLOCK if quantize else 1) if mesh else {}
 
-    def convert(path: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Matrix):
-            return put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, mesh)
+    def form(path: str) -> Form:
         bits = BITS[quantize] if quantize and KEPT_AS_FLOATS.isdisjoint(path.split(".")) else 0
-        return place(leaf, Form("float32" if ".lora." in path else name, chosen, bits), mesh, splits.get(path))
+        return Form("float32" if ".lora." in path else name, chosen, bits)
 
-    model = replace_named(model, {path: convert(path, x) for path, x in named(model, is_matrix).items()}, is_matrix)
+    def convert(path: str, leaf: Any) -> Any:
+        if is_matrix(leaf):
+            return place(leaf, form(path), mesh, splits.get(path))
+        return put(leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, mesh)
+
+    leaves = named(model, is_matrix)
+    unread = {path: x for path, x in leaves.items() if is_matrix(x) and isinstance(x.values, Stored)}
+    size = sum(form(path).bytes(x) // getattr(splits.get(path), "shards", 1) for path, x in unread.items())
+    check_fits("The model", size, mesh, "Use quantize, a narrower dtype, or a larger mesh.")
+    model = replace_named(model, {path: convert(path, leaf) for path, leaf in leaves.items()}, is_matrix)
     model = with_kernels(model, chosen).replace(dtype=name, kv_dtype=kv_dtype)
     model = ShardedModel(**vars(model) | {"mesh": mesh}) if mesh else model
     if chosen.name == "pallas" and isinstance(kernels, str) and jax.default_backend() != "cpu" and not is_traced(model):

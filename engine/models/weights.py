@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from scanfold.engine.models.config import Config
-from scanfold.engine.source import Source
+from scanfold.engine.source import ONLY_SAFETENSORS, Source
 from scanfold.layers import Linear
 from scanfold.layers.kernels.matrix import Matrix
 from scanfold.layers.stored import Stored
@@ -58,15 +58,14 @@ def read_tensors(source: Source) -> dict[str, Stored]:
     index = source.json("model.safetensors.index.json").get("weight_map")
     if not index or not isinstance(index, dict):
         raise FileNotFoundError(
-            f"{source.name} has neither model.safetensors nor an index of shards. Use a checkpoint in safetensors "
-            "format: GGUF is not supported, and pickles are never read."
+            f"{source.name} has neither model.safetensors nor an index of shards. {ONLY_SAFETENSORS}"
         )
     return read_shards(source, index.values())
 
 
 def read_shards(source: Source, names: Iterable[Any]) -> dict[str, Stored]:
     shards = sorted(set(map(str, names)))
-    if outside := [shard for shard in shards if Path(shard).name != shard]:
+    if outside := [shard for shard in shards if Path(shard).name != shard or shard == ".."]:
         raise ValueError(f"The index of {source.name} names {outside[0]}, outside its folder. Use plain file names.")
     paths = [source.require(shard) for shard in shards]
     return {name: tensor for path in paths for name, tensor in read_shard(path).items()}

@@ -1,48 +1,52 @@
-"""Chat templates, in the dialect of Jinja that they are written for, and in a sandbox: they come from strangers."""
+"""Rendering chat templates. They come from strangers, and only a process of their own can bound their time and memory."""
 
-import datetime
-import functools
+import atexit
+import contextlib
 import json
-from typing import Any, NoReturn
+import os
+import subprocess
+import sys
+import threading
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from scanfold.engine.text import sandbox
 
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for trainers, and renders as its contents."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+_lock = threading.Lock()
+_helpers: dict[int, subprocess.Popen[str]] = {}  # by the id of our own process, which a fork changes
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+@atexit.register
+def _stop() -> None:
+    if helper := _helpers.pop(os.getpid(), None):
+        with contextlib.suppress(BrokenPipeError), helper:
+            helper.kill()
 
 
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    extensions = [jinja2.ext.loopcontrols, _Generation]
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form))
-    return sandbox.from_string(template)
+def _ask(request: str) -> str:
+    """The helper's line, which is empty if it died."""
+    if os.getpid() not in _helpers or _helpers[os.getpid()].poll() is not None:
+        _stop()
+        command, pipes = [sys.executable, "-P", sandbox.__file__], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        _helpers[os.getpid()] = subprocess.Popen(command, text=True, start_new_session=True, **pipes)  # type: ignore[call-overload]
+    helper: Any = _helpers[os.getpid()]
+    answer = ""
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            print(request, file=helper.stdin, flush=True)
+            answer = helper.stdout.readline()
+        return answer
+    finally:
+        if not answer:  # after Ctrl-C too, or the next caller would get this answer
+            _stop()
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
     try:
-        return _compile(template).render(variables)
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise ValueError(f"The chat template failed: {error}. Check the messages' roles and contents.") from error
+        request = json.dumps([template, variables])
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"Messages, tools and template options must be plain JSON values ({error}).") from None
+    with _lock:
+        text, problem = json.loads(answer) if (answer := _ask(request)) else (None, sandbox.TOO_MUCH)
+    if problem is not None:
+        raise ValueError(f"The chat template failed: {problem}. Check it, and the messages' roles and contents.")
+    return text

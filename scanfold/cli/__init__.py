@@ -1,6 +1,7 @@
 """The `scanfold` command. JAX is imported only once a command runs, so that `--help` answers at once."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -97,10 +98,9 @@ def use_compilation_cache() -> None:
 def read_standard_input() -> str:
     if sys.stdin.isatty():
         click.echo("Type the prompt, then Ctrl-D.", err=True)
-    try:
-        prompt = click.open_file("-", encoding="utf-8-sig").read().removesuffix("\n")
-    except UnicodeDecodeError:
-        raise ValueError("The prompt on standard input is not UTF-8. Save it as UTF-8.") from None
+    prompt = click.open_file("-", encoding="utf-8-sig", errors="surrogateescape").read().rstrip("\n")
+    if re.search("[\0\udc80-\udcff]", prompt):
+        raise ValueError("The prompt on standard input is not UTF-8. Save it as UTF-8.")
     if not prompt.strip():
         raise ValueError(EMPTY_PROMPT)
     return prompt

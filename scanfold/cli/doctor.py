@@ -11,7 +11,8 @@ import jax
 from scanfold.cache.names import in_units, nbytes
 from scanfold.cache.prefix import split_parts
 from scanfold.cli.hosts import mesh_sizes
-from scanfold.engine.batching.sizes import ACCELERATOR_SHARE, UNKNOWN_CONTEXT
+from scanfold.engine.batching.sizes import UNKNOWN_CONTEXT
+from scanfold.engine.budget import ACCELERATOR_SHARE
 from scanfold.engine.models.load import load, read_config
 from scanfold.engine.models.mesh import one_share, weight_bytes
 from scanfold.engine.models.outline import outline
@@ -64,7 +65,8 @@ def memory_plan(name: str | None, mesh: str, memory: float, dtype: str | None, *
     model = outline(config, dtype or saved, mesh=jax.sharding.AbstractMesh((*sizes.values(),), (*sizes,)), **options)
     empty = jax.eval_shape(lambda model: init_state(model, 1, model.context or UNKNOWN_CONTEXT, cache_tokens=1), model)
     weights, (page, slot) = weight_bytes(model), map(nbytes, split_parts(one_share(empty)))
-    yield f"{name} in {model.quantize or model.dtype}, on each of {math.prod(sizes.values())} devices of {in_units(memory)}:"
+    devices = f"{math.prod(sizes.values())} devices of {in_units(memory)}"
+    yield f"{name} in {model.quantize or model.dtype}, on each of {devices}:"
     yield f"weights: {in_units(weights)}"
     yield f"state: {in_units(slot)} for each request or snapshot, and {in_units(page / empty.page_size)} for each token"
     if weights > memory:

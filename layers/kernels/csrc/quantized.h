@@ -54,7 +54,11 @@ INLINE Ints dot_pairs(Bits weights, int32_t inputs) {
 #endif
 }
 INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
-  return sums + dot_pairs(weights & 0xff00ff, inputs[0]) + dot_pairs(weights >> 8 & 0xff00ff, inputs[1]);
+  sums += dot_pairs(weights & 0xff00ff, inputs[0]) + dot_pairs(weights >> 8 & 0xff00ff, inputs[1]);
+#if defined(X86)
+  asm volatile("" : "+v"(sums));  // or GCC makes all of a block's products first, and keeps them on the stack
+#endif
+  return sums;
 }
 #endif
 

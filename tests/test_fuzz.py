@@ -1,0 +1,135 @@
+"""Every parser of ours either refuses mangled input with a clear error, or makes something that runs.
+
+Tool calls are fuzzed in test_replies.py, stop strings in test_text.py, and the kernels' indices in test_kernels.py.
+"""
+
+import collections
+import contextlib
+import copy
+import json
+import random
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import scanfold as sf
+from scanfold.engine import state_file
+from scanfold.engine.batching import disk
+from scanfold.engine.models.load import read_config
+from scanfold.engine.models.weights import Weights, read_tensors
+from scanfold.engine.source import Source
+from tests import tiny
+from tests.support import ids, unless
+
+ODD = [None, True, 0, -1, 1, 2, 3, 7, 0.5, -2.5, 1e300, 2**31 - 1, 2**70, float("nan"), "", "x", [], [1], [None], {}]
+seeds = pytest.mark.parametrize("seed", [unless(seed == 0, seed) for seed in range(8)])
+
+
+def mangled(document, chance):
+    """With one or two values anywhere in it replaced or removed."""
+    document = copy.deepcopy(document)
+    for _ in range(chance.randint(1, 2)):
+        node = document
+        while node:
+            key = chance.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            if isinstance(node[key], dict | list) and node[key] and chance.random() < 0.7:
+                node = node[key]
+                continue
+            node[key] = copy.copy(chance.choice(ODD))
+            if chance.random() < 0.15:
+                del node[key]
+            break
+    return document
+
+
+def mangled_tensors(tensors, chance):
+    name = chance.choice(sorted(tensors))
+    x, value = tensors[name], chance.choice([-(2**31), -1, 0, 5, 2**31 - 1])
+    others = x[:0], x[1:], x[None], x.ravel(), x.astype(np.float64), np.concatenate([x, x], -1), np.full_like(x, value)
+    return {key: y for key, y in (tensors | {name: chance.choice([*others, None])}).items() if y is not None}
+
+
+class Tally(collections.Counter):
+    @contextlib.contextmanager
+    def attempt(self):
+        try:
+            yield
+            self["accepted"] += 1
+        except (ValueError, OSError, MemoryError) as error:
+            assert str(error).endswith("."), f"not one of our messages: {error!r}"
+            self["refused"] += 1
+
+
+@pytest.fixture
+def tally():
+    yield (tally := Tally())
+    assert tally["accepted"] and tally["refused"]
+
+
+@seeds
+def test_configs(seed, folder_of, tally):
+    chance = random.Random(seed)
+    for name in tiny.names():
+        tensors, values = read_tensors(Source(folder_of(name))), tiny.description(name)["config"]
+        for _ in range(40):
+            with tally.attempt():
+                family, config = read_config(mangled(values, chance))
+                family(config, Weights(tensors, config.section("quantization_config")))
+
+
+@seeds
+def test_state_files_with_good_checksums(seed, hybrid, tmp_path, tally):
+    chance, file = random.Random(seed), tmp_path / "state"
+    sf.save_state(file, hybrid, sf.step(hybrid, sf.init_state(hybrid, 1, 96), ids(0, 1, 1))[1])
+    header, tensors = state_file.FORMAT.read(file)
+    for turn in range(100):
+        changed = (header, mangled_tensors(tensors, chance)) if turn % 2 else (mangled(header, chance), tensors)
+        state_file.FORMAT.write(file, *changed)
+        with tally.attempt():
+            sf.step(hybrid, sf.load_state(file, hybrid, 96), ids(0, 1, 1))[0].block_until_ready()
+
+
+@seeds
+def test_cache_entries(seed, tmp_path):
+    chance, folder, x = random.Random(seed), disk.Folder(tmp_path, 10**6), np.arange(12, dtype=np.float32).reshape(3, 4)
+    folder.write({"key": ([x], 3)}, [])
+    assert (folder.read("key", [(x.shape, x.dtype)])[0] == x).all()
+    whole = (file := folder.path / "key.prefix").read_bytes()
+    header, tensors = disk.FORMAT.read(file)
+    for turn in range(300):
+        if turn % 3 == 0:
+            disk.FORMAT.write(file, mangled(header, chance), tensors)
+        else:
+            place = chance.randrange(len(whole))
+            file.write_bytes(whole[:place] + chance.randbytes(chance.randrange(3)) + whole[place + 1 :])
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = folder.read("key", [(x.shape, x.dtype)])
+        assert (len(caught), file.exists()) == (1, False) if found is None else (found[0] == x).all()
+    folder.close()
+
+
+@seeds
+def test_replay_logs(seed, chat_folder, tmp_path, tally):
+    chance, model, file = random.Random(seed), sf.load(chat_folder), tmp_path / "log"
+    sf.record(file, model, [5, 6], 2, sf.Sampling(seed=1, logit_bias={3: 1}))
+    log = json.loads(file.read_text())
+    for _ in range(200):
+        file.write_text(json.dumps(mangled(log, chance)))
+        with tally.attempt():
+            repr(sf.replay(file, model))
+
+
+@seeds
+def test_the_manifests_of_quantised_models(seed, tmp_path, tally):
+    chance, folder = (
+        random.Random(seed),
+        shutil.copytree(Path(__file__).parent / "kept/quantized-1", tmp_path / "model"),
+    )
+    manifest = json.loads((folder / "quantized.json").read_text())
+    for changed in manifest, *(mangled(manifest, chance) for _ in range(100)):
+        (folder / "quantized.json").write_text(json.dumps(changed))
+        with tally.attempt():
+            sf.load(folder)
