@@ -36,5 +36,5 @@ def checkpoint(name: str) -> Path:
     if name in SIZED:
         return write_random(SIZED[name], FOLDER / name)
     source = Source(PUBLISHED[name])
-    source.require("config.json")
+    source.require("config.json"), source.require("tokenizer.json")
     return source.require("model.safetensors").parent

@@ -14,10 +14,12 @@ from scanfold.engine.batching.scheduler import common_length
 from scanfold.engine.speed import Case, in_generate
 
 GREEDY = sf.Sampling(temperature=0)
-PASSAGE = """The lighthouse keeper climbed the stairs each evening at six. He trimmed the wick, wiped the salt from the \
-glass, and wrote the state of the sea in a green ledger. In winter the supply boat came only once a month, so he \
-counted his candles and his potatoes with equal care. Nobody had read the ledger for years, but he kept it all the \
-same, because a ship might one day need to know what the wind had done."""
+PASSAGE = (
+    "The lighthouse keeper climbed the stairs each evening at six. He trimmed the wick, wiped the salt from the glass, "
+    "and wrote the state of the sea in a green ledger. In winter the supply boat came only once a month, so he counted "
+    "his candles and his potatoes with equal care. Nobody had read the ledger for years, but he kept it all the same, "
+    "because a ship might one day need to know what the wind had done."
+)
 TASKS = {
     "copy": f"Repeat this passage word for word:\n\n{PASSAGE}",
     "edit": f"Fix the spelling in this passage, and change nothing else:\n\n{PASSAGE.replace('winter', 'wintr')}",
@@ -115,9 +117,7 @@ def growth() -> None:
     small, large = machine.best_of(
         {pages: functools.partial(speed, each) for pages, each in engines.items()}, 5
     ).values()
-    print(
-        f"a short request takes {1e3 / small:.1f} ms with 1,024 cached pages, and {small / large:.2f} times that with 10,240"
-    )
+    print(f"a short request: {1e3 / small:.1f} ms with 1,024 cached pages, {small / large:.2f} times that with 10,240")
 
 
 def drafts() -> None:
@@ -135,9 +135,8 @@ def drafts() -> None:
 
         plain, guessing = machine.best_of({count: functools.partial(speed, count) for count in engines}, 6).values()
         assert replies[0].logprobs == replies[8].logprobs
-        print(
-            f"{task}: {guessing:.0f} tokens a second, {guessing / plain:.2f} times {plain:.0f}: {replies[0].text!r:.150}"
-        )
+        print(f"{task}: {guessing:.0f} tokens a second, {guessing / plain:.2f} times {plain:.0f}")
+        print(f"  {replies[0].text!r}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decode with 8 experts and with 64, when both choose 4: python -m benchmarks.experts"""
+"""Experts and latent attention at about 1B parameters, against the machine's limits: python -m benchmarks.experts"""
 
 import functools
 
@@ -9,27 +9,43 @@ import scanfold as sf
 from benchmarks import machine
 from benchmarks.checkpoints import FOLDER, write_random
 from scanfold.cache.names import nbytes
+from scanfold.engine.lora import linears
+from scanfold.engine.speed import CASES, in_generate
 
-# Even the small model is many times the size of a CPU's cache.
-CONFIG = dict(
-    model_type="qwen3_moe", vocab_size=8192, hidden_size=1024, num_hidden_layers=8, num_attention_heads=8,
-    num_key_value_heads=2, moe_intermediate_size=512, num_experts_per_tok=4,
+SHAPE = dict(
+    vocab_size=8192, hidden_size=1024, num_attention_heads=16, moe_intermediate_size=512, num_experts_per_tok=4
+)
+EXPERTS = SHAPE | dict(model_type="qwen3_moe", num_hidden_layers=10, num_key_value_heads=2)
+LATENT = SHAPE | dict(
+    model_type="deepseek_v2", num_hidden_layers=24, hidden_size=1536, intermediate_size=6144, first_k_dense_replace=24,
+    q_lora_rank=None, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128,
 )  # fmt: skip
+CONFIGS = {"8 experts": EXPERTS | dict(num_experts=8), "64 experts": EXPERTS | dict(num_experts=64), "latent": LATENT}
 
 
-def speed(model: sf.layers.Model) -> float:
+def decode(model: sf.layers.Model) -> float:
     """Sampled, so that the tokens, and with them the experts, keep changing."""
     state = jax.block_until_ready(sf.step(model, sf.init_state(model), np.arange(16)[None])[1])
-    decode = functools.partial(sf.generate, model, state, sampling=sf.Sampling(temperature=2, seed=0), donate=True)
-    return 64 / machine.seconds(lambda: jax.block_until_ready(decode()))
+    run = functools.partial(sf.generate, model, state, None, None, 32, sf.Sampling(2, seed=0), donate=True)
+    return 32 / machine.seconds(lambda: jax.block_until_ready(run()))
 
 
 def main() -> None:
-    models = {n: sf.load(write_random(CONFIG | dict(num_experts=n), FOLDER / f"experts-{n}")) for n in (8, 64)}
-    best = machine.best_of({count: functools.partial(speed, model) for count, model in models.items()}, rounds=6)
-    for count, model in models.items():
-        print(f"{count} experts, {nbytes(model) / 1e6:.0f} MB: {best[count]:.1f} tokens a second")
-    print(f"64 experts take {best[8] / best[64]:.2f} times as long as 8")
+    peaks = machine.peaks(2)
+    print("| Model | Weights | Decode | Bandwidth | Prefill | Arithmetic |\n|---|---|---|---|---|---|")
+    for name, config in CONFIGS.items():
+        model = sf.load(write_random(config, FOLDER / name))
+        used = {
+            key: nbytes(x) * (4 / x.weight.groups[0] if ".experts." in key else 1) for key, x in linears(model).items()
+        }
+        read = sum(used.values()) - used["embedding"]  # a bfloat16 weight is 2 bytes and 2 operations
+        runs = {"decode": functools.partial(decode, model)}
+        runs["prefill"] = functools.partial(in_generate, model, CASES["prefill 512"], 1024)
+        one, many = machine.best_of(runs, 4).values()
+        shares = one * read / peaks["bytes"], many * (read - used["head"]) / peaks["bfloat16"]
+        print(
+            f"| {name} | {nbytes(model) / 1e6:,.0f} MB | {one:.1f} | {shares[0]:.0%} | {many:.0f} | {shares[1]:.0%} |"
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
+import gguf
 import jax
 import numpy as np
 
@@ -37,6 +38,10 @@ def theirs(kind: str) -> Logits:
     return lambda ids: (peer.reset(), jax.numpy.array(peer.step(ids[None], all_logits=True)))[1]
 
 
+def tensor_bytes(kind: str) -> int:
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(to_gguf.converted(NAME, kind)).tensors)
+
+
 @jax.jit
 def divergence(exact: jax.Array, logits: jax.Array) -> jax.Array:
     exact, logits = jax.nn.log_softmax(exact), jax.nn.log_softmax(logits)
@@ -46,7 +51,7 @@ def divergence(exact: jax.Array, logits: jax.Array) -> jax.Array:
 def main() -> None:
     models = {title: sf.load(PUBLISHED[NAME], **options) for title, options in OURS.items()}
     engines = {title: (ours(model), nbytes(model)) for title, model in models.items()}
-    engines |= {kind: (theirs(kind), to_gguf.converted(NAME, kind).stat().st_size) for kind in ("Q8_0", "Q4_0")}
+    engines |= {kind: (theirs(kind), tensor_bytes(kind)) for kind in ("Q8_0", "Q4_0")}
     exact, totals = ours(sf.load(PUBLISHED[NAME], "float32")), dict.fromkeys(engines, 0.0)
     for ids in passages():
         expected = exact(ids)

@@ -1,7 +1,7 @@
 """Give llama.cpp the very weights that the engine runs: a hub checkpoint as a bf16 GGUF file.
 
 Covers the benchmark models: llama with plain RoPE, lfm2, and qwen3_5_text with as many
-value heads as key heads. The file has no vocabulary, so it is driven with token ids.
+value heads as key heads. A model of random weights has no vocabulary, and is driven with token ids.
 """
 
 import json
@@ -40,7 +40,6 @@ def describe(writer: gguf.GGUFWriter, config: Config, mlp_width: int) -> None:
         writer.add_ssm_inner_size(heads * size)
         writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
         writer.add_rope_dimension_sections([11, 11, 10, 0])
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -54,6 +53,17 @@ def describe(writer: gguf.GGUFWriter, config: Config, mlp_width: int) -> None:
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["norm_eps"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """SmolLM2's, which llama.cpp's server needs."""
+    if not (file := folder / "tokenizer.json").exists():
+        return writer.add_tokenizer_model("none")
+    ids = json.loads(file.read_bytes())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def as_llama_cpp_wants(name: str, weight: np.ndarray, config: Config) -> np.ndarray:
@@ -82,6 +92,7 @@ def convert(folder: Path, out: Path) -> None:
 
     writer = gguf.GGUFWriter(out, gguf.MODEL_ARCH_NAMES[architecture])
     describe(writer, config, mlp_width=len(tensors["blk.0.ffn_up.weight"]))
+    add_vocabulary(writer, folder)
     for name, weight in tensors.items():
         if weight.dtype == ml_dtypes.bfloat16:
             writer.add_tensor(name, weight.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)

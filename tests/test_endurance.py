@@ -31,7 +31,7 @@ def test_a_soak_of_the_engine(hybrid, tmp_path):
         while time.monotonic() < start + seconds:
             jobs = []
             for _ in range(12):
-                prompt = stems[random.integers(12)][: random.integers(1, 60)] + [int(random.integers(99))]
+                prompt = [*stems[random.integers(12)][: random.integers(1, 60)], int(random.integers(99))]
                 job = prompt, random_sampling(random), int(random.integers(1, 34)), [(), (7, 8, 9)][random.integers(2)]
                 jobs.append((engine.submit(*job, namespace=str(random.integers(2))), *job))
             engine.cancel(jobs[random.integers(12)][0])

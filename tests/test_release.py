@@ -29,6 +29,7 @@ def test_the_dependencies_are_exactly_what_is_imported():
 def test_links_in_the_manual_lead_somewhere():
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            assert (target := page.parent / file if file else page).exists(), (page.name, file)
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
             titles = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor

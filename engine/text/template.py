@@ -1,4 +1,4 @@
-"""Rendering chat templates. They come from strangers, and only a process of their own can bound their time and memory."""
+"""Chat templates come from strangers, and only a process of their own can bound their time and memory."""
 
 import atexit
 import contextlib
