@@ -60,10 +60,11 @@ class Log:
         try:
             log = cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
             log.options(), differences(log.model, log.model), log.setup.items()
-            if not all(type(n) is int for n in (*log.prompt, *log.tokens, log.max_len)) or not isinstance(
-                log.name, str | None
-            ):
+            lists = [log.prompt, log.tokens, log.digests]
+            if not all(type(x) is list for x in lists) or not isinstance(log.name, str | None):
                 raise TypeError("a field has the wrong type")
+            if not all(type(n) is int and 0 <= n < 2**31 for n in (*log.prompt, *log.tokens, log.max_len)):
+                raise ValueError("a number is out of range")
             if len(log.tokens) != len(log.digests):
                 raise ValueError("it has not one digest for each token")
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -1,13 +1,17 @@
 """Prefixes on disk come back whole or not at all."""
 
 import errno
+import platform
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import scanfold as sf
 from scanfold.engine import files
+from scanfold.layers.kernels import NativeKernels
 from tests.engines import assert_solo, engine_of
 from tests.support import GREEDY, ids
 
@@ -110,3 +114,10 @@ def test_two_processes_share_a_folder(chat_folder, tmp_path, run):
     tokenizer = sf.load_tokenizer(chat_folder)
     with engine_of(sf.load(chat_folder), max_len=256, cache_tokens=256, cache_dir=tmp_path) as engine:
         assert engine.generate([tokenizer.chat([{"role": "user", "content": words[2]}])])[0].cache.from_disk > 128
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="entries are kept apart by the kernels that made them")
+def test_entries_of_version_1_hit(folder_of, tmp_path):
+    model = sf.load(folder_of("kimi_linear"), kernels=NativeKernels("baseline"))
+    folder = shutil.copytree(Path(__file__).parent / "kept/prefix-1", tmp_path / "cache")
+    assert served(model, folder, list(range(5, 25))) == 16

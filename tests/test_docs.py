@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from scanfold import cli
+
 ROOT = Path(__file__).parent.parent
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -35,3 +37,15 @@ def test_an_example_runs(example, chat_folder, capsys, tmp_path, monkeypatch):
     main = runpy.run_path(str(example))["main"]
     main(*[str(chat_folder)] * (PUBLISHED in example.read_text()))
     assert capsys.readouterr().out
+
+
+def test_the_commands_in_the_manual(chat_folder, run, tmp_path, monkeypatch):
+    """A server never ends, so its commands are only parsed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hi"}')
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    commands = [line.split() for line in re.findall("^scanfold (.*)", manual, re.MULTILINE)]
+    for name, *words in commands:
+        cli.main.commands[name].make_context(name, [*words])
+        assert name == "serve" or run(name, chat_folder, *words[1:]).exit_code == 0
+    assert {words[0] for words in commands} == {"serve", "batch"}
