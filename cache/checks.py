@@ -13,6 +13,11 @@ def is_traced(tree: Any) -> bool:
     return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
+def in_a_trace() -> bool:
+    """Inside a jit even `device_put` of a constant is traced, which also catches arrays that come from a closure."""
+    return is_traced(jax.device_put(0))
+
+
 def on_host(x: jax.Array) -> bool:
     return not isinstance(x, Tracer) and all(device.platform == "cpu" for device in x.devices())
 

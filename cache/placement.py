@@ -11,6 +11,7 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.experimental import multihost_utils
 
+from scanfold.cache.checks import in_a_trace, is_traced
 from scanfold.cache.cuts import Cut
 
 Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -19,6 +20,10 @@ DATA = "data"
 
 def describe(mesh: Mesh) -> str:
     return ",".join(f"{name}={size}" for name, size in mesh.shape.items())
+
+
+def spans_hosts(mesh: Mesh | None) -> bool:
+    return isinstance(mesh, jax.sharding.Mesh) and mesh.is_multi_process
 
 
 def row_shards(mesh: Mesh, rows: int) -> int:
@@ -30,7 +35,7 @@ def put(x: Any, mesh: Mesh | None, spec: P = P()) -> jax.Array:  # noqa: B008 (i
     """A value that every process has, on the mesh or on the default device. No process waits for another."""
     if mesh is None:
         return jax.device_put(x)
-    if isinstance(x, jax.core.Tracer):
+    if is_traced(x) or in_a_trace() or getattr(getattr(x, "sharding", None), "mesh", None) == mesh:
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
     return jax.make_array_from_callback(np.shape(x), NamedSharding(mesh, spec), to_host(x).__getitem__)
 
@@ -50,7 +55,9 @@ class Placement:
 
     def _map(self, function: Callable[[Any, int, Cut], Any], layers: Any) -> Any:
         leaves, tree = jax.tree.flatten(layers)
-        return tree.unflatten([function(x, *cut) if cut else x for x, cut in zip(leaves, self.cuts, strict=True)])
+        return jax.tree.unflatten(
+            tree, [function(x, *cut) if cut else x for x, cut in zip(leaves, self.cuts, strict=True)]
+        )
 
     def dealt(self, layers: Any) -> Any:
         """From the layout of a single device."""
@@ -62,4 +69,4 @@ class Placement:
     def specs(self, layers: Any, by_row: bool) -> Any:
         rows = DATA if by_row else None
         specs = [P(rows, *[None] * (cut[0] - 1), cut[1].over) if cut else P(rows) for cut in self.cuts]
-        return jax.tree.structure(layers).unflatten(specs)
+        return jax.tree.unflatten(jax.tree.structure(layers), specs)

@@ -35,6 +35,11 @@ def join_parts(state: State, pools: Sequence[Array], slotted: Sequence[Array]) -
     return state.replace(layers=layers, settled=slotted[-1] if slotted else state.settled)
 
 
+def placed_parts(state: State, pools: Sequence[Array], slotted: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Arrays like the state's own, but of any length, beside the heads that own them on its mesh."""
+    return split_parts(join_parts(state, pools, slotted).replace(fixed_pages=1).placed())
+
+
 def blank_like(parts: Sequence[Any], count: int) -> list[Array]:
     return [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in parts]
 
@@ -57,8 +62,13 @@ class PrefixCache(struct.PyTreeNode):
         """An empty cache for the rows of states like this one."""
         if snapshots < 1:
             raise ValueError(f"snapshots is {snapshots}. It must be at least 1.")
-        pools, slotted = split_parts(state)
-        return cls(Radix.init(pages, state.page_size), blank_like(pools, pages), blank_like(slotted, snapshots))
+        return cls(Radix.init(pages, state.page_size), *_blank_parts(state, pages, snapshots))
+
+
+@jax.jit(static_argnums=(1, 2))
+def _blank_parts(state: State, pages: int, snapshots: int) -> tuple[list[Array], list[Array]]:
+    pools, slotted = split_parts(state)
+    return placed_parts(state, blank_like(pools, pages), blank_like(slotted, snapshots))
 
 
 def _checked_row(cache: PrefixCache, state: State, row: ArrayLike) -> Array:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from scanfold.cache.placement import spans_hosts
 from scanfold.engine.batching.disk import Folder
-from scanfold.engine.batching.hosts import spans_hosts
 from scanfold.engine.batching.request import Request, Result
 from scanfold.engine.batching.runner import MOST_ALTERNATIVES, follow, lead
 from scanfold.engine.batching.scheduler import Scheduler
@@ -201,7 +201,7 @@ class Engine:
 
         if outline(model) != outline(self.model):
             raise ValueError("The new model differs in its shapes, dtype, kernels or adapter. Make a new Engine.")
-        if spans_hosts(model):
+        if spans_hosts(model.mesh):
             raise ValueError("Weights cannot be swapped across hosts. Close this engine, and make a new one.")
         self._worker.swap(model)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from scanfold.cache.batch import static
 from scanfold.cache.names import as_patterns, named, replace_named, select
-from scanfold.cache.placement import Mesh
+from scanfold.cache.placement import Mesh, put
 from scanfold.engine.host import whole_number
 from scanfold.layers import Linear, Model
 from scanfold.layers.kernels.reference.linear import product
@@ -58,7 +58,8 @@ def init_lora(
             down, jnp.zeros((*groups, linear.outputs, rank), jnp.float32), 1.0 if alpha is None else alpha / rank
         )
 
-    return {name: init(key, found[name]) for name, key in zip(names, jax.random.split(key, len(names)), strict=True)}
+    adapter = {name: init(key, found[name]) for name, key in zip(names, jax.random.split(key, len(names)), strict=True)}
+    return jax.tree.map(lambda x: put(x, model.mesh), adapter)  # where an update leaves it, so that none compiles again
 
 
 def _adapted(linear: Linear, name: str, change: LowRank) -> Linear:

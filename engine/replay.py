@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from scanfold.cache import State
-from scanfold.cache.placement import describe
+from scanfold.cache.placement import describe, spans_hosts
 from scanfold.engine.files import Format, replacing
 from scanfold.engine.fingerprint import differences, fingerprint
 from scanfold.engine.generate import stop_ids
@@ -48,6 +48,8 @@ class Log:
 
     @classmethod
     def start(cls, model: Model, prompt: Sequence[int], max_len: int, sampling: Sampling, name: Name | None) -> Log:
+        if spans_hosts(model.mesh):
+            raise ValueError("A recording needs a mesh on one host. Load the model on one, or do not record.")
         ids = read_prompt([prompt], None, model.vocab_size).tokens[0].tolist()
         name = None if name is None else str(Path(name).resolve() if Path(name).is_dir() else name)
         return cls(name, fingerprint(model), _setup(model), _as_json(sampling), max_len, ids, [], [])

@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache import State
-from scanfold.cache.checks import is_traced, peek
+from scanfold.cache.checks import in_a_trace, is_traced, peek
+from scanfold.cache.placement import spans_hosts
 from scanfold.layers.kernels.reference.draw import Options
 
 MAX_BIASES = 1024
@@ -163,8 +164,9 @@ def make_sampler(sampling: Sampling, key: Array | None, state: State, *operands:
     unseeded = arrays["seed"] is None or (
         isinstance(sampling.seed, list | tuple) and any(s is None for s in sampling.seed)
     )
-    # Inside a jit even `device_put` of a constant is traced, which catches arrays that come from a closure.
-    if key is None and unseeded and is_traced((state.lengths, state.hidden, arrays, operands, jax.device_put(0))):
+    if key is None and unseeded and spans_hosts(state.mesh):
+        raise ValueError("Every host must draw the same noise. Pass key= or Sampling(seed=), the same on each.")
+    if key is None and unseeded and (is_traced((state.lengths, state.hidden, arrays, operands)) or in_a_trace()):
         raise ValueError(
             "Sampling under jit, scan or vmap needs randomness from outside. Pass key= or Sampling(seed=)."
         )

@@ -33,7 +33,7 @@ class ShardedModel(Model):
 
         def run(model: Model, *arguments: Any) -> Any:
             blocks = [b.replace(mixer=local.local_layer(b.mixer), mlp=local.local_layer(b.mlp)) for b in model.blocks]
-            return function(Model(**vars(model) | {"blocks": tuple(blocks), "mesh": None}), *arguments)
+            return function(Model(**vars(model)).replace(blocks=tuple(blocks), mesh=None), *arguments)
 
         mapped = jax.shard_map(run, mesh=self.mesh, in_specs=(specs(self), *inputs), out_specs=outputs, check_vma=False)
         return lambda *arguments: mapped(self, *arguments)

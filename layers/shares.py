@@ -63,7 +63,7 @@ def splits(layer: Any, mesh: Mesh, block: int) -> dict[str, list[Split | None]]:
 def linear_splits(linear: Linear, axes: tuple[Axis | None, ...], mesh: Mesh, blocks: Any) -> list[Split | None]:
     shape, begin, result = (*linear.weight.groups, linear.outputs, linear.inputs), 0, []
     *groups, outputs, inputs = (
-        axis and axis.cut(mesh, length, blocks.get(axis.name, 1))
+        axis.cut(mesh, length, blocks.get(axis.name, 1)) if axis else None
         for axis, length in zip((*axes, None, None), shape, strict=False)
     )
     for link in linear.chain:

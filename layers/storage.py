@@ -13,12 +13,13 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.typing import DTypeLike
 
-from scanfold.cache.checks import is_traced
+from scanfold.cache.checks import in_a_trace, is_traced
 from scanfold.cache.placement import Mesh, to_host
 from scanfold.layers.kernels import Kernels
 from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix, is_matrix
 from scanfold.layers.kernels.quantized import BLOCK, quantize
 from scanfold.layers.kernels.split import Split
+from scanfold.layers.kernels.twin import with_derivative
 from scanfold.layers.stored import Stored
 
 READ_ELEMENTS = 1 << 22  # read from disk at a time
@@ -53,14 +54,14 @@ def place(weight: Matrix, form: Form, mesh: Mesh | None, split: Split | None = N
     """The matrix in its form, on the default device or a mesh. Of one on disk, a process reads only its own shards."""
     if mesh is None:
         return form(weight)
-    if is_traced(weight) or (split and weight.split == split):
+    if is_traced(weight) or in_a_trace() or (split and weight.split == split):
         return _convert_shards(weight, form, mesh, split).replace(shape=weight.shape, split=split)
     if not isinstance(weight.values, Stored):
         weight = jax.tree.map(to_host, weight).unpack().map(Stored.of)
     sharding, count = NamedSharding(mesh, split.spec if split else P()), split.shards if split else 1
     shards, pieces = dict[int, Matrix](), []
-    for device, (rows,) in sharding.addressable_devices_indices_map((count,)).items():
-        if (number := rows.start or 0) not in shards:
+    for device, index in sharding.addressable_devices_indices_map((count,)).items():
+        if (number := (index and index[0].start) or 0) not in shards:
             with jax.default_device(device):
                 shards[number] = form(_stored_shard(weight, split, number) if split else weight)
         pieces.append(jax.device_put(shards[number], device))
@@ -78,12 +79,20 @@ def _stored_shard(weight: Matrix, split: Split, number: int) -> Matrix:
     return weight.own(split, lambda x, cut, axis: x.spans(cut.spans(int(shard[axis])), axis))
 
 
+def _copied(shard: Matrix, split: Split) -> Matrix:
+    """Each copy of a head is given the gradient of them all, and the whole matrix must count that only once."""
+    if not (outputs := split.cuts[-2]) or not outputs.has_copies or shard.scales is not None:
+        return shard
+    copies = np.concatenate([np.full((run.share, 1), run.copies, shard.values.dtype) for run in outputs.runs])
+    return with_derivative(lambda w: w, lambda w: w.map(lambda x: x / copies))(shard)
+
+
 @jax.jit(static_argnums=(1, 2, 3))
 def _convert_shards(weight: Matrix, form: Form, mesh: Mesh, split: Split | None) -> Matrix:
     weight = weight if weight.split == split else weight.unpack()
 
     def convert(weight: Matrix) -> Matrix:
-        return form(weight.own(split) if split and not weight.split else weight.local())
+        return form(_copied(weight.own(split), split) if split and not weight.split else weight.local())
 
     spec = split.spec if split else P()
     return jax.shard_map(convert, mesh=mesh, in_specs=(specs(weight),), out_specs=spec, check_vma=False)(weight)

@@ -71,7 +71,9 @@ def concatenate(tensors: Sequence[Any]) -> Any:
 
     def read(begin: int, end: int) -> np.ndarray:
         spans = zip(tensors, itertools.pairwise(edges), strict=True)
-        pieces = [t.read(max(begin, lo) - lo, min(end, hi) - lo) for t, (lo, hi) in spans if begin < hi and lo < end]
+        pieces = [
+            t.read(max(begin, lo) - lo, min(end, hi) - lo) for t, (lo, hi) in spans if max(begin, lo) < min(end, hi)
+        ]
         return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces])
 
     return Stored((edges[-1], *tensors[0].shape[1:]), dtype, read)

@@ -14,6 +14,14 @@ from tests import tiny
 from tests.tiny import text
 
 
+@pytest.fixture(autouse=True)
+def few_programs_alive():
+    """Every cached program keeps an MLIR context, and each of those slows all later lowering."""
+    yield
+    if len(jax.devices()[0].client.live_executables()) > 150:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     return functools.cache(lambda name: tiny.write(name, tmp_path_factory.mktemp(name)))

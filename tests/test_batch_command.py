@@ -4,6 +4,7 @@ import pytest
 
 import scanfold as sf
 from tests.support import GREEDY
+from tests.tiny import text
 
 OPTIONS = "--temperature", 0, "--max-new-tokens", 6, "--max-len", 96, "--cache-tokens", 128, "--max-batch", 3
 
@@ -62,3 +63,8 @@ def test_a_run_that_was_cut_anywhere_goes_on(run, chat_folder, tmp_path):
     assert "something other than replies" in run(*words).stderr
     assert "something other than replies" in run("batch", chat_folder, source, source).stderr
     assert (target.read_bytes(), source.read_text()) == (before, "another\ninput")
+
+
+def test_a_missing_template_is_one_error_and_writes_nothing(run, tmp_path):
+    (source := text.write(tmp_path, None) / "in.txt").write_text("one")
+    assert "--raw" in run("batch", tmp_path, source, tmp_path / "out").stderr and not (tmp_path / "out").exists()

@@ -132,6 +132,34 @@ def test_kernels_and_quantised_weights_run_on_each_device(kernels, quantize):
     )
 
 
+def test_a_shard_may_be_nothing_but_padding(folder_of):
+    one, model = (
+        sf.load(folder_of("qwen3_moe"), quantize="int4", mesh=m) for m in (None, make_mesh("expert=2,tensor=2"))
+    )
+    assert fingerprint(model) == fingerprint(one)
+
+
+def test_copies_of_a_head_count_once_in_the_gradient_of_a_whole_matrix():
+    whole_model, mesh = assemble({"window": MIXERS["window"]}), make_mesh("tensor=2")
+
+    def gradient(mesh):
+        def loss(project):
+            (block,) = whole_model.blocks
+            model = whole_model.replace(blocks=(block.replace(mixer=block.mixer.replace(project=project)),))
+            return sf.score(sf.prepare(model, mesh=mesh), ids(0, 1, 5)).sum()
+
+        return jax.jit(jax.grad(loss))(whole_model.blocks[0].mixer.project).weight.values
+
+    assert_close(gradient(mesh), gradient(None), 1e-4)
+
+
+def test_adapters_and_prefix_caches_begin_on_the_mesh(spread):
+    cache = sf.cache.PrefixCache.init(sf.init_state(spread, 2, 32), pages=3)
+    assert on_first_device(cache.snapshots) < 0.6 * nbytes(cache.snapshots)
+    adapter = sf.init_lora(spread, jax.random.key(0), targets="head")
+    assert all(leaf.sharding.mesh == spread.mesh for leaf in jax.tree.leaves((adapter, cache.pools)))
+
+
 def test_a_layer_that_does_not_divide_is_replicated_with_one_warning(folder_of):
     warn_once.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -163,6 +191,7 @@ def test_fork_generate_rewind_and_files(single, spread, tmp_path):
         sf.step(spread, expected, ids(1, 4, 1))
 
 
+@pytest.mark.full
 def test_gradients_reach_every_copy_of_a_head_and_an_adapter(single, spread):
     adapter = sf.init_lora(single, jax.random.key(0), 2, targets=["*.project", "*.out", "*.experts.*", "embedding"])
     adapter = jax.tree.map(lambda x: x + np.float32(0.05), adapter)

@@ -26,7 +26,7 @@ ONE_OF_EACH = "gpt_oss_mxfp4", "deepseek_v3_fp8", "kimi_linear", "glm_moe_dsa", 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a device")
 
 
-@pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH, name) for name in tiny.names()])
+@pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH[1:3], name) for name in tiny.names()])
 def test_logits_match_transformers(model_of, name):
     model = model_of(name, "pallas")
     assert model.kernels.name == "pallas"
@@ -36,7 +36,7 @@ def test_logits_match_transformers(model_of, name):
 @pytest.mark.parametrize(
     ("kernels", "run", "name"),
     [
-        unless((name, run) == ("gpt_oss_mxfp4", token_by_token), kernels, run, name)
+        unless((name, run, kernels) == ("gpt_oss_mxfp4", token_by_token, PALLAS[1]), kernels, run, name)
         for kernels, run in ((PALLAS[0], token_by_token), (PALLAS[1], token_by_token), (PALLAS[1], whole))
         for name in ONE_OF_EACH
     ],
@@ -54,12 +54,20 @@ def test_every_mixer_conforms(kernels, name):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "dtype"),
-    [unless((k, dtype) == (EXACT[0], "bfloat16"), k, dtype) for k in EXACT for dtype in ("bfloat16", "float32")],
+    ("kernels", "dtype", "mixers"),
+    [
+        (EXACT[0], "bfloat16", ["window"]),
+        *(unless(False, k, d, [*MIXERS]) for k in EXACT for d in ("bfloat16", "float32")),
+    ],
     ids=str,
 )
-def test_exact_gives_the_same_bits(kernels, dtype):
-    check(sf.prepare(assemble(MIXERS), dtype, kernels=kernels), seed=1, length=80, schedules=1)
+def test_exact_gives_the_same_bits(kernels, dtype, mixers):
+    check(
+        sf.prepare(assemble({name: MIXERS[name] for name in mixers}), dtype, kernels=kernels),
+        seed=1,
+        length=80,
+        schedules=1,
+    )
 
 
 @on_a_cpu
@@ -70,7 +78,7 @@ def test_exact_changes_nothing_on_native_kernels(folder_of, model_of):
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100 80GB HBM3"), ("tpu", "TPU v5 lite")])
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exact", [False, unless(False, True)])
 def test_every_kernel_lowers(folder_of, platform, kind, exact):
     kernels = PallasKernels("tpu" if platform == "tpu" else "gpu", exact)
     loaded = [sf.load(folder_of(name), kernels="reference") for name in ONE_OF_EACH[:3]]

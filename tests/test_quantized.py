@@ -117,7 +117,11 @@ def test_attention_over_8_bit_records(kernels, key_size, value_size):
 
 @pytest.mark.parametrize(
     ("quantize", "kv_dtype", "kernels"),
-    [unless(k == NATIVE[0], *formats, k) for k in NATIVE for formats in (("int8", None), ("int4", "int8"))],
+    [
+        unless(k == NATIVE[0] and formats[1], *formats, k)
+        for k in NATIVE
+        for formats in (("int8", None), ("int4", "int8"))
+    ],
     ids=str,
 )
 def test_the_same_bits_on_every_mixer(quantize, kv_dtype, kernels):
@@ -125,7 +129,7 @@ def test_the_same_bits_on_every_mixer(quantize, kv_dtype, kernels):
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
-@pytest.mark.parametrize("name", [unless(name in ("gpt_oss_mxfp4", "deepseek_v3_fp8"), name) for name in tiny.names()])
+@pytest.mark.parametrize("name", [unless(name == "gpt_oss_mxfp4", name) for name in tiny.names()])
 def test_a_family_is_quantised_saved_and_loaded_again(folder_of, tmp_path, name, quantize):
     model = sf.load(folder_of(name), "bfloat16", quantize)
     floats = {name.rpartition(".")[2] for name, linear in linears(model).items() if not linear.weight.bits}

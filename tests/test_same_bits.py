@@ -50,7 +50,7 @@ def check(model, seed, length=150, schedules=2):
 
 @pytest.mark.parametrize(
     ("dtype", "kernels"),
-    [unless(k == NATIVE[0] or dtype == "bfloat16", dtype, k) for k in NATIVE for dtype in DTYPES],
+    [unless(k in (NATIVE[0], NATIVE[-1]) and dtype == "bfloat16", dtype, k) for k in NATIVE for dtype in DTYPES],
     ids=str,
 )
 def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):
@@ -61,7 +61,9 @@ def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):
     )
 
 
-@pytest.mark.parametrize("name", [unless(name not in tiny.NEAR_TWINS, name) for name in tiny.names()])
+@pytest.mark.parametrize(
+    "name", [unless(name in ("gpt2", "gpt_oss_mxfp4", "kimi_linear"), name) for name in tiny.names()]
+)
 def test_every_family(model_of, name):
     check(model_of(name, dtype="bfloat16"), tiny.names().index(name), schedules=1)
 

@@ -1,5 +1,6 @@
 """The real server on loopback, through OpenAI's own SDK."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -15,7 +16,7 @@ import pydantic
 import pytest
 
 import scanfold as sf
-from scanfold.server.guard import Refusal
+from scanfold.server.guard import Guard, Refusal
 from scanfold.server.service import Service
 from tests.engines import assert_solo, engine_of
 from tests.servers import KEY, VOCAB, scripted, serving
@@ -154,6 +155,10 @@ def test_a_tool_loop_with_thinking(server, stream):
     assert (second.finish_reason, second.message.content, second.message.tool_calls) == ("stop", "It is sunny.", None)
     refused = chat(server, stream, messages=HI, tools=TOOLS, tool_choice="none", **cue("^"))
     assert refused.message.tool_calls is None and refused.message.content.startswith("<tool_call>")
+    assert chat(server, stream, messages=HI, tools=TOOLS[1:], **cue("^")).message.content == refused.message.content
+    assert [x.token for x in chat(server, stream, messages=HI, logprobs=True, **cue("$")).logprobs.content] == [
+        "It is sunny."
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -192,7 +197,8 @@ def test_a_bad_request_names_its_field_and_stops_nobody_else(server):
     schema = lambda schema: {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}  # noqa: E731
     bad = [
         ("prompt", {"prompt": [VOCAB]}),
-        ("prompt", {"prompt": [-1]}),
+        ("prompt.200000: Input should be greater", {"prompt": [1] * 200_000 + [-1] * 200_000}),
+        ("4,096 keys", dict.fromkeys(range(5000), 1)),
         ("prompt", {"prompt": []}),
         ("logit_bias", {"logit_bias": {VOCAB: 1}}),
         ("logit_bias", {"logit_bias": {-1: 1}}),
@@ -281,3 +287,10 @@ def test_it_is_healthy_only_while_the_engine_lives(hybrid):
         assert service.engine is engine
     with pytest.raises(Refusal, match="503: The engine has stopped"):
         _ = service.engine
+
+
+def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
+    monkeypatch.setattr("scanfold.server.guard.STALLED_SECONDS", 0)
+    guard = Guard(lambda scope, receive, send: receive(), None, ())
+    with pytest.raises(Refusal, match="408"):
+        asyncio.run(guard({"type": "http", "headers": []}, asyncio.Event().wait, None))

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -107,3 +108,24 @@ def test_any_stream_equals_the_whole_text_cut_at_its_first_stop(tokenizer):
             if whole[:end].endswith(s)
         )
         assert "".join(streamed(tokenizer, ids, *stops)[0]) == next(ends, whole)
+
+
+def test_a_tokenizer_that_falls_back_to_bytes_streams_any_ids(tmp_path):
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    steps = [dict(type="Replace", pattern={"String": "▁"}, content=" "), dict(type="ByteFallback"), dict(type="Fuse")]
+    decoder = dict(type="Sequence", decoders=[*steps, dict(type="Strip", content=" ", start=1, stop=0)])
+    definition = dict(
+        version="1.0", decoder=decoder, model=dict(type="BPE", vocab=vocab, merges=[], byte_fallback=True)
+    )
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer, chance = sf.load_tokenizer(tmp_path), random.Random(0)
+
+    def reply(context, ids):
+        stream = tokenizer.stream((), context)
+        return "".join([*map(stream.push, ids), stream.finish()])
+
+    assert reply([*"中中中".encode()], [*"文".encode(), 256]) == "文 a"
+    assert reply([256], [*"中".encode(), 128, 256, 256]) == "中\ufffd a a"
+    for _ in range(300):
+        ids = chance.choices([*"中é".encode(), 256], k=20)
+        assert reply(ids[:10], ids[10:]).count("a") == ids[10:].count(256)

@@ -8,16 +8,11 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-from scanfold.layers import Model
-
 PACKET = 1 << 14  # bytes; with one size, the broadcast compiles once
 IDLE_SECONDS = 1  # a collective that waits for long is taken for a failure, and one that is never tried shows none
 IDLE, CLOSE = "idle", "close"
-Arguments, Returned = ParamSpec("Arguments"), TypeVar("Returned")
-
-
-def spans_hosts(model: Model) -> bool:
-    return bool(getattr(model.mesh, "is_multi_process", False))
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 def _broadcast(data: bytes) -> bytes:

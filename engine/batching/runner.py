@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from scanfold.cache import Rows, State
 from scanfold.cache.batch import static, where
-from scanfold.cache.placement import Mesh, put
-from scanfold.cache.prefix import blank_like, copy_parts, join_parts, split_parts
+from scanfold.cache.placement import Mesh, put, spans_hosts
+from scanfold.cache.prefix import blank_like, copy_parts, join_parts, placed_parts, split_parts
 from scanfold.engine.batching import hosts
 from scanfold.engine.batching.hosts import announced
 from scanfold.engine.batching.sizes import Sizes
@@ -73,7 +73,7 @@ def _everywhere(tree: Any, mesh: Mesh | None) -> Any:
 
 
 def _placed(snapshots: list[Array], state: State) -> list[Array]:
-    return snapshots and split_parts(join_parts(state, split_parts(state)[0], snapshots).placed())[1]
+    return snapshots and placed_parts(state, split_parts(state)[0], snapshots)[1]
 
 
 def _scores(model: Model, logits: Array, tokens: Array, with_top: Array) -> Scores:
@@ -198,7 +198,7 @@ class Runner:
     def begin(self, slot: int, ids: list[int], length: int, snapshot: int, sampler: Sampler) -> None:
         """Give a slot to a sequence whose first `length` tokens are in its pages and in a snapshot, or -1."""
         padded, plan = np.pad(_ints(ids), (0, self.sizes.max_len - len(ids))), _ints([slot, length, snapshot])
-        sampler = jax.tree.structure(self._idle).unflatten(jax.tree.leaves(sampler))  # a follower is given lists
+        sampler = jax.tree.unflatten(jax.tree.structure(self._idle), jax.tree.leaves(sampler))  # followers get lists
         self.state, self.samplers = _begin(self.state, self.samplers, self.snapshots, sampler, padded, plan)
 
     def forward(self, feeds: Sequence[Feed], table: np.ndarray) -> Array:
@@ -293,7 +293,7 @@ class Runner:
 
 def lead(models: Sequence[Model], sizes: Sizes) -> list[Runner]:
     """A runner for each model, whose every step any other hosts follow."""
-    if not hosts.spans_hosts(models[0]):
+    if not spans_hosts(models[0].mesh):
         return [Runner(model, sizes) for model in models]
     if jax.process_index():
         raise ValueError("Only process 0 makes the Engine. On the others, call Engine.follow(model).")
@@ -302,7 +302,7 @@ def lead(models: Sequence[Model], sizes: Sizes) -> list[Runner]:
 
 
 def follow(models: Sequence[Model]) -> None:
-    if not hosts.spans_hosts(models[0]) or not jax.process_index():
+    if not spans_hosts(models[0].mesh) or not jax.process_index():
         raise ValueError("follow is for the processes other than 0, and a model whose mesh spans them all.")
     count, sizes = hosts.receive()
     if count != len(models):

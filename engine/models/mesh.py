@@ -21,7 +21,7 @@ def check_mesh(mesh: Any) -> None:
         raise ValueError(f"The mesh has the axes {mesh.axis_names}. Name each one of {', '.join(MESH_AXES)}.")
 
 
-def auto_mesh(mesh: Any) -> Mesh | None:
+def auto_mesh(mesh: Any) -> Any:
     """The same devices, with axes along which XLA may move the small arrays as it likes."""
     return mesh and mesh.update(axis_types=(jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
 

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
 from scanfold.cache.names import named
+from scanfold.cache.placement import spans_hosts, to_host
 from scanfold.engine.files import replacing
 from scanfold.engine.lora import is_linear, merge_lora
 from scanfold.engine.models import quantized
@@ -110,8 +112,12 @@ def save(folder: Name, model: Model, base: Name) -> None:
     """
     if not isinstance(model, Model):
         raise TypeError(f"Expected a folder and then a model, not a {type(model).__name__}.")
+    model = merge_lora(model)
+    model = jax.tree.map(to_host, model) if spans_hosts(model.mesh) else model
+    if spans_hosts(model.mesh) and jax.process_index():
+        return
     with new_folder(folder) as temporary:
-        source, model = Source(base), merge_lora(model)
+        source = Source(base)
         _check_layers(model, origins := Origins(source, tied=model.head is None), base)
         temporary.mkdir()
         if model.quantize:

@@ -23,7 +23,7 @@ class Parts:
 
 
 class Reader:
-    """Whatever fails to parse as a call is given out as content, so nothing is lost.
+    """Whatever is not a call of one of the tools is given out as content, so nothing is lost.
 
     Args:
         schemas: the tools that may be called. With none, marks of calls are only text.
@@ -66,10 +66,10 @@ class Reader:
         self._text = rest.removeprefix(mark) if rest.startswith(mark) else self._text
         return mark if rest.startswith(mark) else ""
 
-    def _skip_space(self) -> Waiting:
-        while not self._text.strip() and not self._ended:
+    def _skip_newlines(self) -> Waiting:
+        while not self._text.lstrip("\n") and not self._ended:
             yield
-        self._text = self._text.lstrip()
+        self._text = self._text.lstrip("\n")
         return ""
 
     def _writer(self, field: str) -> Callable[[str], None]:
@@ -87,7 +87,7 @@ class Reader:
             found = parse()
         except NOT_A_CALL:
             found = []
-        if not found:
+        if not found or not all(call.name in self._schemas for call in found):
             return self._writer("content")(text)
         self._new.calls += found[: max(self._most_calls - self.calls, 0)]
         self.calls, self._space = self.calls + len(found), ""
@@ -101,9 +101,9 @@ class Reader:
     def _tagged(self, thinking: bool) -> Waiting:
         dialect = self._dialect
         if thinking or (yield from self._begins(dialect.thinking[0])):
-            yield from self._skip_space()
+            yield from self._skip_newlines()
             yield from self._until(dialect.thinking[1:], self._writer("reasoning"))
-            self._space = yield from self._skip_space()
+            self._space = yield from self._skip_newlines()
         if self._forced:
             return (yield from self._forced_call())
         while opening := (yield from self._until([dialect.opening] * bool(self._schemas), self._writer("content"))):
@@ -132,7 +132,7 @@ class Reader:
         if recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
             body = list[str]()
             end = yield from self._until(ends, body.append)
-            self._add_calls(lambda: [Call.of(recipient[1], "".join(body))] if self._schemas else [], "".join(body))
+            self._add_calls(lambda: [Call.of(recipient[1], "".join(body))], "".join(body))
             return end
         if "<|channel|>analysis" in header:
             return (yield from self._until(ends, self._writer("reasoning")))

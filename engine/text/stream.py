@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 import tokenizers
 
+BROKEN = "\ufffd"
+
 
 class TextStream:
     """Gives out whole characters only, and nothing that may turn out to begin a stop string."""
@@ -20,9 +22,10 @@ class TextStream:
         if not all(isinstance(stop, str) and stop for stop in self._stops):
             raise ValueError("A stop string is empty or is not text. Remove it.")
         self._tokenizer, self._eos_ids, self._hidden = tokenizer, eos_ids, hidden
-        self._ids = [int(token) for token in context[-8:] if int(token) not in hidden]
-        self._decoder = tokenizer.decode_stream(self._ids, skip_special_tokens=False)
-        self._decoded = len(tokenizer.decode(self._ids, False))  # characters of `_ids` that are accounted for
+        # What came before may decide a first space. Half a character there would spoil the bytes after it.
+        recent = [int(token) for token in context[-8:] if int(token) not in hidden]
+        self._before = next(recent[i:] for i in range(9) if BROKEN not in tokenizer.decode(recent[i:], False))
+        self._pending: list[int] = []  # ids that have given no text yet
         self._held = ""
         self.stopped = False  # by an EOS id or a stop string
 
@@ -35,19 +38,26 @@ class TextStream:
             return text
         if int(token) in self._hidden:
             return ""
-        self._ids.append(int(token))
-        return self._release(self._decoder.step(int(token)) or "")
+        self._pending.append(int(token))
+        if not (text := self._pending_text()) or text.endswith(BROKEN):
+            return ""
+        self._before, self._pending = self._pending, []
+        return self._release(text)
+
+    def _pending_text(self) -> str:
+        """A stray byte can change what came before it, for which the library's own stream raises an error."""
+        before, both = (self._tokenizer.decode(ids, False) for ids in (self._before, self._before + self._pending))
+        return both.removeprefix(before) if both.startswith(before) else self._tokenizer.decode(self._pending, False)
 
     def finish(self) -> str:
         """The text still held back when the reply ends. Half a character becomes U+FFFD, as in `decode`."""
         if self.stopped:
             return ""
-        text = self._release(self._tokenizer.decode(self._ids, False)[self._decoded :]) + self._held
-        self._held = ""
+        text = self._release(self._pending_text()) + self._held
+        self._held, self._pending = "", []
         return text
 
     def _release(self, new: str) -> str:
-        self._decoded += len(new)
         text = self._held + new
         # The stop string that is complete first wins, so the result does not depend on how tokens cut the text.
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:

@@ -47,6 +47,6 @@ def render(template: str, variables: dict[str, Any]) -> str:
         raise ValueError(f"Messages, tools and template options must be plain JSON values ({error}).") from None
     with _lock:
         text, problem = json.loads(answer) if (answer := _ask(request)) else (None, sandbox.TOO_MUCH)
-    if problem is not None:
+    if text is None:
         raise ValueError(f"The chat template failed: {problem}. Check it, and the messages' roles and contents.")
     return text

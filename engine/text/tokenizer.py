@@ -72,8 +72,7 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int], context: Sequence[int] = ()) -> list[str]:
         """The text that each id adds, special tokens included. A character belongs to the id that completes it."""
-        decoder = self._core.decode_stream([int(token) for token in context[-8:]], skip_special_tokens=False)
-        return [decoder.step(int(token)) or "" for token in ids]
+        return list(map(self.stream((), context, (), self._special).push, ids))
 
     def stream(
         self,

@@ -163,6 +163,10 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
     Sampling(**{key: options[key] for key in SAMPLING_KEYS})  # a bad flag is one error, and not one for each line
     sizes = {name: options.pop(name) for name in ("max_batch", "cache_tokens")}
     with Setup.of(options) as setup:
+        if raw and system is not None:
+            raise ValueError("--system needs the chat template. Leave out either it or --raw.")
+        if not raw:  # a missing template is one error too
+            setup.tokenizer.chat([{"role": "user", "content": "."}])
         settings = raw, system, options | {"stop": options["stop_strings"]}
         summary = run(source, target, lambda: Job(setup.engine(**sizes, warm_up=False), setup.tokenizer, *settings))
     click.echo(summary, err=True)
@@ -188,7 +192,7 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
     use_compilation_cache()
     from scanfold.cli.setup import Setup
 
-    with Setup.of(options) as setup, listen.bound(host, port) as socket:
+    with Setup.of(options, drains=True) as setup, listen.bound(host, port) as socket:
         service = Service(setup.model, max_queue)
         listen.serve(
             make_app(service, api_key, origins),

@@ -33,6 +33,7 @@ def make_mesh(text: str | None) -> jax.sharding.Mesh | None:
 
 def join(coordinator: str | None, processes: int | None, process: int | None) -> None:
     """Only "auto" lets JAX look for a cluster."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     timeouts = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS, "shutdown_timeout_seconds": HEARTBEAT_SECONDS}
     if coordinator == "auto":
         jax.distributed.initialize(num_processes=processes, process_id=process, **timeouts)  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -28,19 +29,24 @@ class Setup:
     cache_dir: str | None
     speculate: int
     draft: str | None
+    has_engine = False
 
     @classmethod
     @contextlib.contextmanager
-    def of(cls, options: dict[str, Any]) -> Iterator[Self]:
-        """Removes its own flags from `options`. Only process 0 enters the block: any others follow it, and exit."""
+    def of(cls, options: dict[str, Any], drains: bool = False) -> Iterator[Self]:
+        """Removes its own flags from `options`. Only process 0 enters the block: any others follow it, and exit.
+
+        If the command `drains` its work on SIGTERM, they ignore that signal and wait for it.
+        """
         setup = cls(*(options.pop(field.name) for field in dataclasses.fields(cls)))
         hosts.join(*(options.pop(name) for name in ("coordinator", "processes", "process")))
         try:
             if jax.process_index():
+                signal.signal(signal.SIGTERM, signal.SIG_IGN if drains else signal.SIG_DFL)
                 sf.Engine.follow(setup.loaded, setup._draft)
                 sys.exit()
             yield setup
-            if jax.process_count() > 1 and "_draft" not in vars(setup):  # the others are waiting for an engine
+            if jax.process_count() > 1 and not setup.has_engine:  # the others are waiting for an engine
                 setup.engine(max_batch=1, max_len=1, warm_up=False).close()
         except (Exception, KeyboardInterrupt) as error:
             if jax.process_count() > 1:
@@ -64,6 +70,7 @@ class Setup:
         return sf.load_tokenizer(self.model)
 
     def engine(self, **options: Any) -> sf.Engine:
+        self.has_engine = True
         own: dict[str, Any] = {"max_len": self.max_len, "cache_dir": self.cache_dir, "speculate": self.speculate}
         engine = sf.Engine(self.loaded, self.tokenizer, draft=self._draft, **own | options)
         if jax.process_count() > 1:

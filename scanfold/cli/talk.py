@@ -12,7 +12,6 @@ import click
 
 import scanfold as sf
 from scanfold.cli.setup import Setup
-from scanfold.engine.batching.hosts import spans_hosts
 from scanfold.engine.replay import Log
 
 CHAT_LENGTH = 8192
@@ -98,8 +97,6 @@ class Talk:
 
     def _record(self, ids: list[int], max_len: int, file: str) -> None:
         """A log needs each step's logits, which an engine does not keep."""
-        if spans_hosts(self.setup.loaded):
-            raise ValueError("--record works on one host only. Leave it out.")
         log = Log.start(self.setup.loaded, ids, max_len, self.sampling, self.setup.model)
         stream, count = self.setup.tokenizer.stream(self.stop_strings, ids), 0
         for token in itertools.islice(log.extend(self.setup.loaded), self.max_new_tokens):

@@ -18,11 +18,10 @@ from starlette.exceptions import HTTPException
 
 from scanfold.server.chat import ChatChoices, turn_of
 from scanfold.server.completions import TextChoices
-from scanfold.server.guard import Guard, Refusal, error_body, refuse, reply
+from scanfold.server.guard import STALLED_SECONDS, Guard, Refusal, error_body, refuse, reply
 from scanfold.server.protocol import Chat, Completion, Detokenize, Generating, Tokenize
 from scanfold.server.service import Run, Service
 
-STALLED_SECONDS = 60  # after so long, a reader who takes nothing is dropped
 Choices = ChatChoices | TextChoices
 
 

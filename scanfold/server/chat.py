@@ -75,7 +75,7 @@ class ChatChoices:
         ]
         self._calls[index] += len(calls)
         fields = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": calls}
-        message = {name: value for name, value in fields.items() if value}
+        message: dict[str, Any] = {name: value for name, value in fields.items() if value}
         if not streams:
             message = {"role": "assistant", "content": None if calls else "", "refusal": None} | message
         return {
@@ -90,7 +90,9 @@ class ChatChoices:
             data = self._tokenizer.token_bytes(token)
             return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": max(logprob, LEAST_LOGPROB)}
 
-        rows = zip(new.tokens, new.logprobs, new.top_logprobs or [[]] * len(new.tokens), strict=True)
+        rows = list(zip(new.tokens, new.logprobs, new.top_logprobs or [[]] * len(new.tokens), strict=True))
+        if rows and rows[-1][0] in self._tokenizer.eos_ids and not self._body.ignore_eos:
+            rows.pop()  # it is no part of the content
         return [
             entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]} for token, logprob, top in rows
         ]

@@ -1,5 +1,6 @@
 """What is refused before it reaches a route, and the shape of every refusal."""
 
+import asyncio
 import json
 import secrets
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 16 << 20
+STALLED_SECONDS = 60  # after so long, a client that sends or takes nothing is dropped
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -41,11 +43,16 @@ class Guard:
         self._app, self._key, self._origins = app, api_key, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, is_whole = 0, False
 
         async def limited() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, is_whole
+            try:
+                async with asyncio.timeout(None if is_whole else STALLED_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, f"The body stopped arriving for {STALLED_SECONDS} seconds. Send it again.") from None
+            is_whole = not message.get("more_body")
             self._check_size(received := received + len(message.get("body", b"")))
             return message
 

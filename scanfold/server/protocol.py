@@ -1,14 +1,24 @@
 """The bodies of requests, and their limits. A null means the default, and an unknown field is an error."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    FailFast,
+    Field,
+    StrictInt,
+    Tag,
+    model_validator,
+)
 
 from scanfold.engine.sampling import MAX_BIASES, RANGES, Sampling
 
 MAX_DEPTH, MAX_N, MAX_PROMPTS, MAX_MESSAGES, MAX_TOOLS = 64, 128, 1024, 16384, 512
-MAX_STOPS, MAX_STOP_LENGTH, MAX_SCHEMA_BYTES = 64, 256, 128 << 10
+MAX_STOPS, MAX_STOP_LENGTH, MAX_SCHEMA_BYTES, MAX_KEYS = 64, 256, 128 << 10, 4096
 
 
 def _small(schema: Any) -> Any:
@@ -23,6 +33,8 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=20)]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], FailFast()]  # an error for every item could take minutes
 
 
 class Fields(BaseModel):
@@ -31,9 +43,11 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        if max(len(x) for x in (fields, *fields.values()) if isinstance(x, dict)) > MAX_KEYS:
+            raise ValueError(f"an object in it has more than {MAX_KEYS:,} keys")
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 class Body(Fields):
@@ -88,8 +102,8 @@ class Generating(Body):
     n: Annotated[StrictInt, Field(ge=1, le=MAX_N)] = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[Token], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[Many[Token], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -115,12 +129,20 @@ class Generating(Body):
         return Sampling(**options | {"top_k": max(self.top_k, 0), "top_p": max(self.top_p, 1e-9)})
 
 
+def _form(prompt: Any) -> str:
+    first = prompt[0] if isinstance(prompt, list) and prompt else None
+    forms: dict[type, str] = {str: "[texts]", list: "[lists]"}
+    return "[text]" if isinstance(prompt, str) else forms.get(type(first), "[ids]")
+
+
 class Completion(Generating):
-    prompt: (
-        str
-        | Annotated[list[Token], Field(min_length=1)]
-        | Annotated[list[str] | list[list[Token]], Field(min_length=1, max_length=MAX_PROMPTS)]
-    )
+    prompt: Annotated[
+        Annotated[str, Tag("[text]")]
+        | Annotated[Many[Token], Field(min_length=1), Tag("[ids]")]
+        | Annotated[Many[str], Field(max_length=MAX_PROMPTS), Tag("[texts]")]
+        | Annotated[Many[Many[Token]], Field(max_length=MAX_PROMPTS), Tag("[lists]")],
+        Discriminator(_form),
+    ]
     logprobs: Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -152,11 +174,11 @@ class ToolCall(Echoed):
 
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | Many[TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -181,7 +203,7 @@ class Tool(Fields):
 
 
 class Chatting(Fields):
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -189,14 +211,14 @@ class Chatting(Fields):
     parallel_tool_calls: bool = True
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Chat(Generating, Chatting):
     messages: Messages
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    modalities: list[Literal["text"]] = []
+    modalities: Many[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
 
     # These change nothing in the answer.
@@ -217,4 +239,4 @@ class Tokenize(Body, Chatting):
 
 
 class Detokenize(Body):
-    tokens: list[Token]
+    tokens: Many[Token]

@@ -85,7 +85,7 @@ class Run:
         stop = [*(() if body.ignore_eos else engine.model.eos_ids), *body.stop_token_ids]
         settings = body.sampling(), most if body.budget is None else body.budget, stop, body.stop
         for index in range(count):
-            own = {
+            own: dict[str, Any] = {
                 "namespace": body.cache_salt,
                 "sample": index % body.n,
                 "on_update": functools.partial(self._wake, index),
@@ -135,6 +135,7 @@ class Run:
         return counts | {"prompt_tokens_details": details}
 
     def close(self) -> None:
+        self._started.add(-1)  # a cancellation is no first token
         for request in self._requests:
             self._engine.cancel(request)
         self.service.reserve(-self._reserved)

@@ -12,17 +12,6 @@ from safetensors.numpy import save_file
 FIXTURES = Path(os.environ.get("SCANFOLD_FIXTURES", Path(__file__).parent / "fixtures"))
 VOCAB, LENGTH = 211, 70
 POSITIONS = [0, 1, 3, 7, 8, 9, 16, 31, 40, 63, 64, 69]  # around the edges of taps, windows, pages and chunks
-# Each runs the same layers as another fixture, so the slower tests leave it to the full grid.
-NEAR_TWINS = (
-    "deepseek_v2",
-    "deepseek_v3",
-    "glm4_moe_lite",
-    "gpt_oss",
-    "olmo_hybrid_nope",
-    "qwen2",
-    "qwen3_5",
-    "qwen3_5_moe",
-)
 DIFFERENTIATED = ("llama", "qwen3_5_text", "qwen3_moe")
 # Between them: rows that are dealt out, reordered and transposed, both embeddings, and each way to scale.
 ADAPTED = {
