@@ -13,7 +13,7 @@ from scanfold.cache.slots import is_paged
 from scanfold.engine import rewind
 from scanfold.engine.step import Advanced, advance
 from tests import tiny
-from tests.support import MIXERS, assemble, assert_close, assert_same_bits, ids
+from tests.support import MIXERS, assemble, assert_close, assert_same_bits, ids, unless
 
 ROWS, MAX_LEN, WIDTH, PAGE = 3, 64, 16, 4
 KINDS = {"paged": ("attention", "sparse"), "finite": ("window", "attention", "conv")}
@@ -81,7 +81,7 @@ def random_walk(model, seed, turns, folder, compare=assert_same_bits, **options)
         assert_holds(model, state, rows, blank, compare)
 
 
-@pytest.mark.parametrize("kind", ["hybrid", *KINDS])
+@pytest.mark.parametrize("kind", ["hybrid", *(unless(kind == "finite", kind) for kind in KINDS)])
 def test_any_history_equals_a_fresh_run(hybrid, kind, tmp_path):
     # A page short of what three full rows hold, so that pages are claimed as rows grow. This seed never runs out.
     options = dict(cache_tokens=ROWS * MAX_LEN - PAGE) if kind == "paged" else {}

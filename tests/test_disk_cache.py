@@ -106,6 +106,7 @@ def test_the_least_recently_used_entries_make_room(hybrid, tmp_path):
     assert sum(map(len, contents(tmp_path).values())) <= limit
 
 
+@pytest.mark.full
 def test_two_processes_share_a_folder(chat_folder, tmp_path, run):
     words = ["generate", chat_folder, "shared " * 20, "--seed", "0", "--max-new-tokens", "8", "--cache-dir", tmp_path]
     command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "scanfold", *words, "--speculate", "2"]

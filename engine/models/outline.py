@@ -36,9 +36,16 @@ class Implied(Weights):
         )
 
 
-def _assemble(config: dict[str, Any]) -> tuple[Model, Weights]:
+class Fused(Implied):
+    """Has each layer's experts in one tensor, which is far quicker to assemble than hundreds."""
+
+    def __contains__(self, name: str) -> bool:
+        return name == "gate_up_proj" or super().__contains__(name)
+
+
+def _assemble(config: dict[str, Any], kind: type[Implied] = Implied) -> tuple[Model, Weights]:
     family, settings = read_config(config)
-    weights = Implied({}, settings.section("quantization_config"))
+    weights = kind({}, settings.section("quantization_config"))
     return family(settings, weights).replace(context=settings.context), weights
 
 
@@ -51,7 +58,7 @@ def outline(
     config: dict[str, Any], dtype: DTypeLike = "bfloat16", kernels: str | Kernels = "auto", **options: Any
 ) -> Model:
     """What `load` would return, with a `jax.ShapeDtypeStruct` for each leaf. No weights are allocated."""
-    model, _ = _assemble(config)
+    model, _ = _assemble(config, Fused)
     return jax.eval_shape(
         lambda: prepare(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model), dtype, kernels=kernels, **options)
     )

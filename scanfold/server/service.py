@@ -83,14 +83,15 @@ class Run:
         service.reserve(count := len(prompts) * body.n)
         self._engine, self._reserved, self._n, self._streams = engine, count, body.n, body.stream
         stop = [*(() if body.ignore_eos else engine.model.eos_ids), *body.stop_token_ids]
-        settings = body.sampling(), most if body.budget is None else body.budget, stop, body.stop
+        budget = most if body.budget is None else body.budget
+        options |= {"sampling": body.sampling(), "max_new_tokens": budget, "stop": stop, "stop_strings": body.stop}
         for index in range(count):
             own: dict[str, Any] = {
                 "namespace": body.cache_salt,
                 "sample": index % body.n,
                 "on_update": functools.partial(self._wake, index),
             }
-            self._requests.append(engine.submit(prompts[index // body.n], *settings, **own, **options))
+            self._requests.append(engine.submit(prompts[index // body.n], **own, **options))
 
     def _wake(self, index: int) -> None:
         """On the engine's thread. The loop is left asleep unless it has something to send."""
