@@ -93,6 +93,7 @@ def test_a_seeded_reply_is_that_of_generate_with_every_option(server, folder):
         model="m", messages=parts, n=2, max_completion_tokens=12, logprobs=True, top_logprobs=3, logit_bias={"65": 2},
         extra_body=extra | {"ignore_eos": True}, **options,
     )  # fmt: skip
+    type(reply).model_validate(reply.to_dict(), strict=True)  # the SDK itself checks nothing
     tokenizer, first = sf.load_tokenizer(folder), reply.choices[0].logprobs.content
     by_bytes = {tokenizer.token_bytes(token): token for token in range(VOCAB)}
     result = sf.Result([by_bytes[bytes(entry.bytes)] for entry in first], logprobs=[entry.logprob for entry in first])
@@ -134,6 +135,8 @@ def test_usage_comes_last_in_a_stream_and_explains_the_cache(server):
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
     *events, done = re.findall("^data: (.*)", server.http.post("/v1/chat/completions", json=streamed).text, re.M)
     *chunks, last = map(json.loads, events)
+    for chunk in *chunks, last:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk, strict=True)
     assert done == "[DONE]" and last["choices"] == [] and all(chunk["usage"] is None for chunk in chunks)
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert last["usage"].pop("prompt_tokens_details")["cached_tokens"] == (cold["prompt_tokens"] - 1) // 16 * 16

@@ -174,7 +174,14 @@ def test_a_peft_adapter_gives_pefts_logits_applied_merged_and_saved(model_of, fo
 
 
 @pytest.mark.parametrize(
-    "change", [{"use_dora": True}, {"bias": "all"}, {"peft_type": "IA3"}, {"modules_to_save": ["x"]}]
+    "change",
+    [
+        {"use_dora": True},
+        {"bias": "all"},
+        {"peft_type": "IA3"},
+        {"modules_to_save": ["x"]},
+        {"init_lora_weights": "pissa"},
+    ],
 )
 def test_adapters_that_are_not_plain_lora_are_refused(folder_of, change, tmp_path):
     described = tiny.description("gpt2")["adapter"]

@@ -22,8 +22,9 @@ Factors = tuple[np.ndarray, np.ndarray]  # [rows, rank] and [rank, columns], who
 KEY = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_)?A(?(2)|\.weight)")
 UNSUPPORTED = (
     "use_dora", "lora_bias", "modules_to_save", "target_parameters", "trainable_token_indices", "layer_replication",
-    "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
+    "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora", "kasa_config",
 )  # fmt: skip
+PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal"  # PiSSA and the like also change the base weights
 EMBEDDINGS = "embed_tokens.weight", "wte.weight", "wpe.weight"
 
 
@@ -47,6 +48,7 @@ def _scale(config: Config, module: str, rank: int) -> float:
 def _read(source: Source, origins: Origins) -> dict[str, Factors]:
     config = Config(source.json("adapter_config.json", required=True))
     refused = [key for key in UNSUPPORTED if config.get(key)] + ["bias"] * (config.get("bias") not in (None, "none"))
+    refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in PLAIN_STARTS)
     if refused or config.get("peft_type") != "LORA":
         key = refused[0] if refused else "peft_type"
         raise ValueError(f"{source.name} has {key}={config.get(key)!r}, which is not plain LoRA. Merge it with PEFT.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-import tokenizers
+from scanfold.engine.text.core import Core
 
 BROKEN = "\ufffd"
 
@@ -12,7 +12,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: tokenizers.CompiledTokenizer,
+        tokenizer: Core,
         eos_ids: Collection[int],
         stop_strings: Sequence[str],
         context: Sequence[int],

@@ -10,10 +10,10 @@ from typing import Any
 
 import llguidance
 import numpy as np
-import tokenizers
 from jax.typing import ArrayLike
 
 from scanfold.engine.source import Name, Source
+from scanfold.engine.text.core import Core
 from scanfold.engine.text.special import eos_ids, named_tokens
 from scanfold.engine.text.stream import TextStream
 from scanfold.engine.text.template import render
@@ -38,17 +38,17 @@ class Tokenizer:
                 f"{source.name} has no tokenizer.json. Copy it from the model that this is based on."
             )
         try:
-            self._core = tokenizers.Tokenizer.from_str(definition).compile()
-        except ValueError as error:
+            self._core = Core(definition)
+        except Exception as error:  # the old library raises nothing narrower
             raise ValueError(f"tokenizer.json of {source.name} is damaged ({error}). Download it again.") from None
         self.eos_ids = eos_ids(source)
-        self._special = {token.content: number for number, token in self._core.added_tokens.items() if token.special}
+        self._special = {token.content: number for number, token in self._core.added.items() if token.special}
         self._special_text, self._definition = _any_of(self._special), definition
         self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get(
             "chat_template"
         )
         # DeepSeek's tokens for turns, among others, are not flagged as special.
-        added, templates = (token.content for token in self._core.added_tokens.values()), str(self._templates)
+        added, templates = (token.content for token in self._core.added.values()), str(self._templates)
         markup = [text for text in added if re.fullmatch("<.+>", text) and text in templates]
         self._quotable = _any_of([*self._special, *markup])
 
@@ -92,7 +92,7 @@ class Tokenizer:
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
         """The bytes of every token, for grammars."""
-        size = self._core.get_vocab_size()
+        size = self._core.size
         try:
             return llguidance.LLTokenizer(self._definition, eos_token=[i for i in self.eos_ids if i < size] or None)
         except ValueError as error:
@@ -198,7 +198,7 @@ class Tokenizer:
     def _encode(self, text: str, **options: bool) -> list[int]:
         if re.search("[\ud800-\udfff]", text):  # how Python passes on bytes that it could not decode
             raise ValueError("The text is not valid UTF-8. Save or type it as UTF-8.")
-        return self._core.encode(text, padding=None, truncation=None, **options).ids
+        return self._core.encode(text, **options)
 
 
 def load_tokenizer(name_or_folder: Name) -> Tokenizer:

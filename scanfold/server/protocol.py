@@ -8,7 +8,6 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Discriminator,
-    FailFast,
     Field,
     StrictInt,
     Tag,
@@ -34,7 +33,7 @@ Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=20)]
 Item = TypeVar("Item")
-Many = Annotated[list[Item], FailFast()]  # an error for every item could take minutes
+Many = Annotated[list[Item], Field(fail_fast=True)]  # an error for every item could take minutes
 
 
 class Fields(BaseModel):

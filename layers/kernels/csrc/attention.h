@@ -114,7 +114,9 @@ class Attention {
   Int place_of(const Run& run, Int i) const {
     return (run.row.offset + token_of(run, i)) * q_[1] + run.kv_head * group_ + (run.first + i) % group_;
   }
-  Int begin_of(const Row& row, Int token) const { return window_ ? std::max<Int>(row.start + token - window_ + 1, 0) : 0; }
+  Int begin_of(const Row& row, Int token) const {
+    return window_ ? std::max<Int>(row.start + token - window_ + 1, 0) : 0;
+  }
   Int end_of(const Row& row, Int token) const { return row.start + (causal_ ? token + 1 : row.count); }
 
   Run cut(Int index, const Row& row, Int kv_head, Int first, Int count) const {
@@ -137,10 +139,13 @@ class Attention {
     std::stable_sort(tasks.begin(), tasks.end(), [](Task a, Task b) { return a.segment < b.segment; });
     static thread_local Scratch scratch;
     Rectangle parts{scratch.reserve(places.back() * stride_), stride_};
-    parallel(tasks.size(), work, [&](Int i) { attend(runs[tasks[i].run], tasks[i].segment, {parts.from(tasks[i].place)}); });
+    parallel(tasks.size(), work,
+             [&](Int i) { attend(runs[tasks[i].run], tasks[i].segment, {parts.from(tasks[i].place)}); });
     parallel(runs.size(), places.back() * stride_, [&](Int i) {
       const Run& run = runs[i];
-      finish(run, [&](Int segment) { return Partial{parts.from(places[i] + (segment - run.begin / kSegment) * run.count)}; });
+      finish(run, [&](Int segment) {
+        return Partial{parts.from(places[i] + (segment - run.begin / kSegment) * run.count)};
+      });
     });
   }
 
@@ -153,7 +158,8 @@ class Attention {
       total.softmax(i).top = sinks_.floats()[place_of(run, i) % q_[1]];
       total.softmax(i).totals[0] = 1;
     }
-    for (Int segment = run.begin / kSegment; segment * kSegment < run.end; ++segment) total.merge(part_of(segment), run.count);
+    for (Int segment = run.begin / kSegment; segment * kSegment < run.end; ++segment)
+      total.merge(part_of(segment), run.count);
     for (Int i = 0; i < run.count; ++i) {
       float* to = out_.floats() + place_of(run, i) * out_[2];
       float sum = sum_lanes(total.softmax(i).totals), inverse = sum == 0 ? 0.f : 1 / sum;
@@ -177,8 +183,10 @@ class Attention {
     static thread_local Scratch scratch;
     Int count = run.count, key_size = q_[2], value_size = out_[2];
     Int key_stride = round_up(key_size, 32) + 16, value_stride = round_up(value_size, kPanel) + 16;
-    Rectangle queries{scratch.reserve((count + kKeyBlock) * (key_stride + kKeyBlock) + kKeyBlock * value_stride), key_stride};
-    Rectangle scores{queries[count], kKeyBlock}, values{scores[count], value_stride}, keys{values[kKeyBlock], kKeyBlock};
+    Rectangle queries{scratch.reserve((count + kKeyBlock) * (key_stride + kKeyBlock) + kKeyBlock * value_stride),
+                      key_stride};
+    Rectangle scores{queries[count], kKeyBlock}, values{scores[count], value_stride},
+        keys{values[kKeyBlock], kKeyBlock};
     Int begins[kQueryBlock], ends[kQueryBlock];
     for (Int i = 0; i < count; ++i) {
       const float* query = q_.floats() + place_of(run, i) * key_size;
@@ -189,7 +197,8 @@ class Attention {
     part.clear(count);
 
     auto channels = [&](const Array& pool, Int size, Int offset) {
-      return Channels<T, Paired>{pool.as<T>() + run.kv_head * (pool[2] / kv_heads_), pool[2], size, offset, pool[2] / kv_heads_};
+      return Channels<T, Paired>{pool.as<T>() + run.kv_head * (pool[2] / kv_heads_), pool[2], size, offset,
+                                 pool[2] / kv_heads_};
     };
     auto head_keys = channels(keys_, key_size, 0), head_values = channels(values_, value_size, value_offset_);
     PageTable pages{table_.ints() + run.index * table_[1], table_[1], keys_[1], keys_[0]};
@@ -208,7 +217,8 @@ class Attention {
       std::fill(scores[skipped], scores[count], 0.f);
       for (Int key = 0; key < used; key += kPanel) {
         Panel panel{keys[0] + key, kKeyBlock};
-        multiply(count - skipped, queries.from(skipped), panel, ceil_div(key_size, kPerWord), scores.from(skipped, key));
+        multiply(count - skipped, queries.from(skipped), panel, ceil_div(key_size, kPerWord),
+                 scores.from(skipped, key));
       }
       for (Int i = skipped; i < count; ++i) {
         float rescale = part.softmax(i).take(scores[i], within(begins[i]), within(ends[i])), *sums = part.sums[i];
@@ -218,7 +228,8 @@ class Attention {
 
       auto add_values = [&](Int i, Int rows) {
         for (Int c = 0; c < value_size; c += kPanel) {
-          multiply(rows, scores.from(i), Panel{values[0] + c, value_stride}, ceil_div(used, kPerWord), part.sums.from(i, c));
+          multiply(rows, scores.from(i), Panel{values[0] + c, value_stride}, ceil_div(used, kPerWord),
+                   part.sums.from(i, c));
         }
       };
       head_values.gather(entries, next, values);

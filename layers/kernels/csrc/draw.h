@@ -43,7 +43,8 @@ float least_gap(const float* gaps, Int size, float target, const Weight& weight)
   int32_t least = 0, most = Ints(splat(high))[0];  // gaps order like their bits
   while (least < most) {
     int32_t middle = least + (most - least) / 2;
-    float total = sum_over(count, [&](Int i, Int) { return select(Ints(load(near + i)) <= middle, load(weights + i), Vec{}); });
+    float total =
+        sum_over(count, [&](Int i, Int) { return select(Ints(load(near + i)) <= middle, load(weights + i), Vec{}); });
     if (below + total >= target) most = middle;
     else least = middle + 1;
   }

@@ -57,7 +57,8 @@ template <class Body>
 INLINE void each_result(const Int* rows, Int count, Int column, const Array* results, const Body& body) {
   for (; *results && column > -kPanel; column -= (*results++)[-1]) {
     Int width = (*results)[-1], begin = std::max<Int>(column, 0), end = std::min(column + kPanel, width);
-    for (Int i = 0; i < count && begin < end; ++i) body(i, begin - column, results->floats() + rows[i] * width + begin, end - begin);
+    for (Int i = 0; i < count && begin < end; ++i)
+      body(i, begin - column, results->floats() + rows[i] * width + begin, end - begin);
   }
 }
 
@@ -109,7 +110,8 @@ void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
         each_result(places, count, column, call.out, [](Int, Int, float* to, Int) { fetch(to, 4 * kPanel); });
         for (Int i = 0; i < count; ++i) copy(start, sums[i], kPanel);
         multiply_few(count, sorted.from(block.first + row), panel, depth, sums, prefetch);
-        each_result(places, count, column, call.out, [&](Int i, Int c, float* to, Int size) { copy(sums[i] + c, to, size); });
+        each_result(places, count, column, call.out,
+                    [&](Int i, Int c, float* to, Int size) { copy(sums[i] + c, to, size); });
       });
     };
     if constexpr (Panel::kSteps > 2) {  // decoding costs more than the products of one tile
@@ -158,7 +160,8 @@ inline void lookup(const Call& call) {
     Int id = std::clamp<Int>(ids.ints()[token], 0, packed[0] * kPanel - 1), panel = id / kPanel;
     float* to = out.floats() + token * width;
     auto decode = [&](auto integers) {
-      integers = {packed.as<uint32_t>() + panel * packed[1] * kPanel, scales.as<Bfloat16>() + panel * scales[1] * kPanel};
+      integers = {packed.as<uint32_t>() + panel * packed[1] * kPanel,
+                  scales.as<Bfloat16>() + panel * scales[1] * kPanel};
       for (Int k = 0; k < width; ++k) to[k] = integers.value(k, id % kPanel);
     };
     if (bits) return bits == 8 ? decode(IntegerPanel<8>{}) : decode(IntegerPanel<4>{});

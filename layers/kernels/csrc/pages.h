@@ -55,7 +55,8 @@ inline void write(const Call& call) {
 
 // No page is both a source and a target.
 inline void copy_pages(const Call& call) {
-  const Array &pool = call.out[0], &other = call.in[1] ? call.in[1] : pool, &targets = call.in[2], &sources = call.in[3];
+  const Array &pool = call.out[0], &other = call.in[1] ? call.in[1] : pool, &targets = call.in[2],
+              &sources = call.in[3];
   if (!pool.size()) return;
   Int bytes = pool.size() / pool[0] * pool.item_bytes;
   for (Int i = 0; i < targets[0]; ++i) {
@@ -101,7 +102,8 @@ struct Channels {
     } else if constexpr (std::is_same_v<T, uint8_t>) {
       const T* scales = record + entry * stride + record_width / (kGroup + 1) * kGroup;
       if (count == kLanes && offset % kLanes == 0) {
-        return __builtin_convertvector(Ints(load_bytes(from + i)) - 128, Vec) * group_scale(scales[(offset + i) / kGroup]);
+        return __builtin_convertvector(Ints(load_bytes(from + i)) - 128, Vec) *
+               group_scale(scales[(offset + i) / kGroup]);
       }
       Vec values{};
       for (int lane = 0; lane < count; ++lane) {
@@ -117,13 +119,16 @@ struct Channels {
     if (entry >= 0) fetch(record + entry * stride + offset, size * sizeof(T));
   }
 
-  // to[key, channel], with zeros for the missing, so that stale values cannot reach a sum. Fetches the `next` meanwhile.
+  // to[key, channel], with zeros for the missing, so that stale values cannot reach a sum. Fetches the `next`
+  // meanwhile.
   void gather(const Entries& entries, const Entries& next, Rectangle to) const {
     for (Int key = 0; key < kKeyBlock; key += kPerWord) {
       UNROLL for (int step = 0; step < kPerWord; ++step) prefetch(next[key + step]);
       each_vector(ceil_div(size, kPerWord), [&](Int i, auto count) {
-        if constexpr (Paired) store_zipped(to[key / 2] + 2 * i, at(entries[key], i, count), at(entries[key + 1], i, count));
-        else store(to[key] + i, at(entries[key], i, count));
+        if constexpr (Paired)
+          store_zipped(to[key / 2] + 2 * i, at(entries[key], i, count), at(entries[key + 1], i, count));
+        else
+          store(to[key] + i, at(entries[key], i, count));
       });
     }
   }

@@ -130,7 +130,8 @@ struct IntegerPanel {
 };
 
 template <int Rows, int Vectors, int Width>
-INLINE void tile(Rectangle x, const IntegerPanel<Width>& panel, Int depth, int column, Rectangle sums, Prefetch& prefetch) {
+INLINE void tile(Rectangle x, const IntegerPanel<Width>& panel, Int depth, int column, Rectangle sums,
+                 Prefetch& prefetch) {
   using Panel = IntegerPanel<Width>;
   for (Int block = 0; block < depth / Panel::kWords; ++block) {
     auto inputs = [&](int r) -> auto& { return reinterpret_cast<const typename Panel::Block*>(x[r])[block]; };
@@ -144,7 +145,8 @@ INLINE void tile(Rectangle x, const IntegerPanel<Width>& panel, Int depth, int c
       prefetch.next(1);
       UNROLL for (int half = 0; half < Panel::kHalves; ++half) {
         Bits weights[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = panel.at(block * Panel::kWords + word, half, column + v * kLanes);
+        UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
+            panel.at(block * Panel::kWords + word, half, column + v * kLanes);
         UNROLL for (int r = 0; r < Rows; ++r) {
           const int32_t* four = inputs(r).codes + (word * Panel::kHalves + half) * kInputWords;
           UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = dot(sum[r][v], weights[v], four);

@@ -51,7 +51,8 @@ struct DeltaToken {
   float beta;
 };
 
-INLINE void delta_step(float* strip, Int stride, Int key_size, const DeltaToken& token, Int column, Prefetch prefetch = {}) {
+INLINE void delta_step(float* strip, Int stride, Int key_size, const DeltaToken& token, Int column,
+                       Prefetch prefetch = {}) {
   Vec recalled[kDeltaVectors] = {}, update[kDeltaVectors], out[kDeltaVectors] = {};
   for (Int i = 0; i < key_size; ++i) {
     Vec key = splat(token.decayed_key[i]);

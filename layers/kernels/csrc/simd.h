@@ -153,7 +153,9 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
 // bfloat16 values can stay as they are, two in each lane, where an instruction multiplies such pairs.
 #if defined(X86) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
-INLINE Vec load_pairs(const Bfloat16* from, Int count) { return Vec(_mm512_maskz_loadu_epi16((1ull << count) - 1, from)); }
+INLINE Vec load_pairs(const Bfloat16* from, Int count) {
+  return Vec(_mm512_maskz_loadu_epi16((1ull << count) - 1, from));
+}
 INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
 INLINE Vec fma_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 // Two vectors of pairs, each of one value from `a` and one from `b`.

@@ -22,7 +22,9 @@ constexpr int kTileRows = 6, kSumRegisters = 12;
 // How a row of inputs is kept for a panel of some depth.
 struct FloatInputs {
   static Int size(Int depth) { return depth; }
-  static void prepare(const float* x, Int count, Int depth, float* to) { copy(x, to, count), std::fill(to + count, to + depth, 0.f); }
+  static void prepare(const float* x, Int count, Int depth, float* to) {
+    copy(x, to, count), std::fill(to + count, to + depth, 0.f);
+  }
 };
 
 // A panel gives `at(k, step, column)`: a vector of columns at depth k + step, where k is a multiple of its kSteps.
@@ -129,7 +131,8 @@ template <class Body>
 INLINE void each_tile(Int rows, Int depth, Prefetch prefetch, const Body& body) {
   Int tiles = ceil_div(rows, kTileRows), least = rows / tiles, longer = rows % tiles;  // 4 + 4 beats 6 + 2
   prefetch.pace = ceil_div(prefetch.pace, tiles);
-  for (Int tile = 0, row = 0; tile < tiles; row += least + (tile++ < longer), prefetch.address += prefetch.pace * depth) {
+  for (Int tile = 0, row = 0; tile < tiles;
+       row += least + (tile++ < longer), prefetch.address += prefetch.pace * depth) {
     body(row, least + (tile < longer), prefetch);
   }
 }

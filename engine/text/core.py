@@ -1,0 +1,38 @@
+"""The `tokenizers` library before its version 1 and since. transformers needs the older, and must fit beside us."""
+
+import functools
+from typing import Any
+
+import tokenizers
+
+
+class Core:
+    def __init__(self, definition: str) -> None:
+        self._definition, parsed = definition, tokenizers.Tokenizer.from_str(definition)
+        self._is_new = hasattr(parsed, "compile")
+        self._own: Any = parsed.compile() if self._is_new else _unlimited(parsed)
+        self.added, self.size = self._own.get_added_tokens_decoder(), self._own.get_vocab_size()
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return self._own.decode(ids, skip_special_tokens)
+
+    def encode(self, text: str, add_special_tokens: bool, encode_special_tokens: bool = False) -> list[int]:
+        """With `encode_special_tokens`, those that are written in the text stay text."""
+        if self._is_new:
+            options = {"padding": None, "truncation": None, "encode_special_tokens": encode_special_tokens}
+            return self._own.encode(text, add_special_tokens=add_special_tokens, **options).ids
+        chosen = self._literal if encode_special_tokens else self._own
+        return chosen.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @functools.cached_property
+    def _literal(self) -> Any:
+        """A second copy, because threads share the first and the old library has this as a setting."""
+        literal = _unlimited(tokenizers.Tokenizer.from_str(self._definition))
+        literal.encode_special_tokens = True
+        return literal
+
+
+def _unlimited(parsed: Any) -> Any:
+    parsed.no_padding()
+    parsed.no_truncation()
+    return parsed
