@@ -46,7 +46,7 @@ class ShardedModel(Model):
 
     @jax.jit
     def _lookup(self, ids: Array) -> Array:
-        return self._by_row(local.lookup, self.embedding, ids, len(ids))
+        return self._by_row(local.lookup, self.embedding, put(ids, self.mesh), len(ids))
 
     @jax.jit
     def _project(self, hidden: Array) -> Array:
@@ -81,6 +81,8 @@ class ShardedModel(Model):
 
         rows, layers = P(DATA) if by_row else P(), batch.placement.specs(states, by_row)
         mapped = self.on_each_device(run, (rows, layers, rows, rows, rows, rows), (rows, layers, P()))
-        hidden, states, values = mapped(x, states, batch.rows, batch.table, batch.accepted, batch.commit)
+        # The bookkeeping around this is too small to be worth dividing by row.
+        plan = jax.tree.map(lambda x: put(x, self.mesh), (batch.rows, batch.table, batch.accepted, batch.commit))
+        hidden, states, values = mapped(x, states, *plan)
         batch.shared.update(zip(found, values, strict=True))
-        return hidden, states
+        return put(hidden, self.mesh), states

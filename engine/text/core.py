@@ -11,7 +11,8 @@ class Core:
         self._definition, parsed = definition, tokenizers.Tokenizer.from_str(definition)
         self._is_new = hasattr(parsed, "compile")
         self._own: Any = parsed.compile() if self._is_new else _unlimited(parsed)
-        self.added, self.size = self._own.get_added_tokens_decoder(), self._own.get_vocab_size()
+        self.added = self._own.added_tokens if self._is_new else self._own.get_added_tokens_decoder()
+        self.size = self._own.get_vocab_size()
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return self._own.decode(ids, skip_special_tokens)
