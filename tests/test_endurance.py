@@ -120,8 +120,8 @@ def test_lm_eval_gets_the_log_likelihoods_of_transformers(tmp_path, monkeypatch)
         test_split="test", output_type="multiple_choice", doc_to_text="q", doc_to_choice="a", doc_to_target="gold",
     )  # fmt: skip
 
-    def answers(model, **options):
-        samples = lm_eval.simple_evaluate(model, options, [dict(task)], device="cpu")["samples"]["local"]
+    def answers(kind, **options):
+        samples = lm_eval.simple_evaluate(kind, options, [dict(task)], device="cpu")["samples"]["local"]
         return np.array([answer for sample in samples for answer in sample["filtered_resps"]], float)
 
     with serving(PUBLISHED, tmp_path, "--dtype", "float32", "--max-batch", 1, "--max-len", 32) as server:

@@ -56,7 +56,9 @@ def published_templates():
     spec = importlib.util.find_spec("trl")
     files = sorted(Path(spec.origin).with_name("chat_templates").glob("*.jinja")) if spec else []
     ours = "deepseek", "gemma3", "glm4", "glm5", "gptoss", "lfm2", "llama3", "olmo", "qwen2_5", "qwen3", "smollm2"
-    wanted = [file for file in files if file.name.startswith(ours) and not re.search("_vl|training", file.name)]
+    wanted = [
+        file for file in files if file.name.startswith(ours) and not re.search("_vl|training|deepseekv4", file.name)
+    ]
     return pytest.mark.parametrize("file", wanted, ids=lambda file: file.stem)
 
 

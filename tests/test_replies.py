@@ -30,6 +30,7 @@ REPLIES = {
     "glm": f"{THOUGHT}<tool_call>find<arg_key>name</arg_key><arg_value>7</arg_value>\n<arg_key>count</arg_key>\n"
     f"<arg_value>7</arg_value><arg_key>tags</arg_key><arg_value>{TAGS}</arg_value></tool_call>",
     "lfm2": f"{THOUGHT}<|tool_call_start|>[find(name='7', count=7, tags=['é', True, null])]<|tool_call_end|>",
+    "olmo": f"{THOUGHT}<function_calls>find(name='7', count=7, tags={TAGS})\n</function_calls>",
     "deepseek v3": deepseek(f"function[sep]find\n```json\n{JSON}\n```"),
     "deepseek v3.1": deepseek(f"find[sep]{JSON}"),
     "harmony": "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>commentary<|message|>One moment."

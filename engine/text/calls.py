@@ -69,6 +69,15 @@ def hermes(text: str, schemas: Schemas) -> list[Call]:
     return [Call.of(call.get("name"), call.get("arguments", {}))]
 
 
+LLAMA = '{"name":'
+
+
+def llama(text: str, schemas: Schemas) -> list[Call]:
+    """`{"name": "f", "parameters": {"x": 1}}`, with no mark but its own beginning."""
+    call = json.loads(LLAMA + text)
+    return [Call.of(call["name"], call.get("parameters"))]
+
+
 def qwen(text: str, schemas: Schemas) -> list[Call]:
     """`<function=f> <parameter=x> 1 </parameter> </function>`, with each part on a line of its own."""
     name, body = _match("<function=([^>]*)>(.*)</function>", text)
@@ -84,9 +93,9 @@ def glm(text: str, schemas: Schemas) -> list[Call]:
 
 
 def python(text: str, schemas: Schemas) -> list[Call]:
-    """`[f(x=1), g()]`. It is only parsed, and never run."""
-    tree, calls = ast.parse(text.strip(), mode="eval").body, []
-    for node in tree.elts if isinstance(tree, ast.List) and tree.elts else [tree]:
+    """`[f(x=1), g()]`, or one call on each line. It is only parsed, and never run."""
+    lines, calls = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(text.strip()).body], []
+    for node in lines[0].elts if len(lines) == 1 and isinstance(lines[0], ast.List) else lines:
         if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
             raise ValueError("This is not a call with named arguments.")
         name = ast.unparse(node.func)

@@ -56,6 +56,8 @@ DIALECTS = (
         calls.DEEPSEEK,
         arguments_as_text=True,
     ),
+    Dialect("<function_calls>", "<function_calls>", "</function_calls>", calls.python, calls.write_python),
+    Dialect('"parameters": dictionary', calls.LLAMA, "<|eot_id|>", calls.llama),
     HERMES,
 )
 

@@ -73,6 +73,8 @@ class Turn:
         if calls and not self.uses("tool_calls"):
             message["content"] = "\n".join(filter(None, [message["content"], *map(self.dialect.written, calls)]))
         elif calls:
+            if self.dialect.arguments_as_text and self.uses("['content'] is none"):  # else it would drop the calls
+                message["content"] = message["content"] or None
             read = str if self.dialect.arguments_as_text else json.loads
             functions = ({"name": call.name, "arguments": read(call.arguments)} for call in calls)
             message["tool_calls"] = [call | {"function": f} for call, f in zip(made, functions, strict=True)]
