@@ -109,7 +109,8 @@ def test_a_call_that_a_template_writes_is_read_back(file, tmp_path):
     turn = Turn(tokenizer, CHAT, TOOLS, ["weather"], False, True, None, {})
     rendered = tokenizer.decode(turn.ids, skip_special_tokens=False)
     assert "Look é up." in rendered.replace("\\u00e9", "é") and "No." in rendered
-    calls = turn.reader().push("</think>" + rendered.partition("Rain?")[2], last=True).calls
+    reply = rendered.partition("Rain?")[2].partition("<\uff5ctool▁outputs")[0]  # older DeepSeeks close no single call
+    calls = turn.reader().push("</think>" + reply, last=True).calls
     assert [(call.name, json.loads(call.arguments)) for call in calls] == [("weather", ARGUMENTS)], rendered
     for forced in True, False:
         grammar = dataclasses.replace(turn, forced=forced, answer="/yes/").grammar()
