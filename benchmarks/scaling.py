@@ -18,13 +18,13 @@ with sf.Engine(model.replace(blocks=(block,)), tokenizer, 1, count + 64, count +
 """
 BATCH = """
 import pathlib, sys, time, scanfold as sf
-from scanfold.cli import batch
+from scanfold.cli.batch import Job, run
 name, count = sys.argv[1], int(sys.argv[2])
 (source := pathlib.Path(name, f"{count}.txt")).write_text("".join(f"question {n}\\n" for n in range(count)))
 engine = sf.Engine(sf.load(name), tokenizer := sf.load_tokenizer(name), max_len=64, cache_tokens=4096)
 defaults = vars(sf.Sampling()) | {"max_new_tokens": 4, "stop": ()}
 start = time.perf_counter()
-batch.run(source, source.with_suffix(".jsonl"), lambda: batch.Job(engine, tokenizer, False, None, defaults))
+run(source, source.with_suffix(".jsonl"), lambda: Job(engine, tokenizer, False, None, defaults))
 print(time.perf_counter() - start)
 """
 

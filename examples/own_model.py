@@ -45,10 +45,10 @@ def train(model: Model, progress: optax.OptState, tokens: jax.Array) -> tuple[Mo
     return optax.apply_updates(model, updates), progress, value
 
 
-def main() -> None:
+def main(steps: int = STEPS) -> None:
     model, random = build(jax.random.key(0)), np.random.default_rng(0)
     progress = jax.jit(OPTIMISER.init)(model)
-    for index in range(STEPS + 1):
+    for index in range(steps + 1):
         model, progress, value = train(model, progress, sequences(random))
         if index % 100 == 0:
             print(f"step {index}: loss {value:.3f}")
@@ -58,7 +58,7 @@ def main() -> None:
     out = sf.generate(model, sf.init_state(model, BATCH, 16), prompts, max_new_tokens=1, sampling=sf.Sampling(0))
     recalled = np.mean(out.tokens[:, 0] == answers)
     print(f"recalled {recalled:.0%} of new pairs; a guess would get {1 / SYMBOLS:.0%}")
-    assert recalled > 0.7
+    assert recalled > 0.7 or steps < STEPS
 
 
 if __name__ == "__main__":

@@ -35,8 +35,16 @@ def test_the_readme_runs_as_written(capsys):
 def test_an_example_runs(example, chat_folder, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main = runpy.run_path(str(example))["main"]
-    main(*[str(chat_folder)] * (PUBLISHED in example.read_text()))
+    main(
+        *[str(chat_folder)] * (PUBLISHED in example.read_text()), **{"steps": 2} if "own_model" in example.name else {}
+    )
     assert capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_a_model_of_ones_own_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/own_model.py"))["main"]()
+    assert int(re.search(r"recalled (\d+)%", capsys.readouterr().out)[1]) > 70
 
 
 def test_the_commands_in_the_manual(chat_folder, run, tmp_path, monkeypatch):

@@ -116,9 +116,10 @@ def test_each_device_holds_its_share_and_reads_no_more(mesh, share, tmp_path, mo
     assert on_first_device(state) * rows * heads == nbytes(state) == nbytes(sf.init_state(one, 2, 32).layers)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kernels", "quantize"),
-    [("native", "int4"), *(unless(False, k, q) for k in ("reference", *PALLAS) for q in (None, "int8"))],
+    [("native", "int4"), *((k, q) for k in ("reference", *PALLAS) for q in (None, "int8"))],
     ids=str,
 )
 def test_kernels_and_quantised_weights_run_on_each_device(kernels, quantize):

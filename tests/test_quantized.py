@@ -74,7 +74,7 @@ def test_codes_are_nearer_than_plain_rounding(bits, most, monkeypatch):
 
 
 @both
-@pytest.mark.parametrize("kernels", [*KERNELS, *PALLAS, EXACT[0]], ids=str)
+@pytest.mark.parametrize("kernels", [*KERNELS, PALLAS[0], unless(False, PALLAS[1]), unless(False, EXACT[0])], ids=str)
 def test_products_and_lookup(kernels, bits):
     for rows, inputs, widths in [(1, 1, (1,)), (3, 64, (33,)), (7, 33, (5, 64, 30)), (203, 70, (97,))][
         :: 1 if kernels in NATIVE else 3

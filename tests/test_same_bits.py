@@ -61,9 +61,7 @@ def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [unless(name in ("gpt2", "gpt_oss_mxfp4", "kimi_linear"), name) for name in tiny.names()]
-)
+@pytest.mark.parametrize("name", [unless(name == "gpt_oss_mxfp4", name) for name in tiny.names()])
 def test_every_family(model_of, name):
     check(model_of(name, dtype="bfloat16"), tiny.names().index(name), schedules=1)
 

@@ -95,6 +95,7 @@ def test_an_infinite_token_leaves_the_earlier_ones_alone(hybrid, state):
     assert_same_bits(np.array(sf.step(hybrid, state, None, all_logits=True, embeddings=x)[0])[:, :3], expected[:, :3])
 
 
+@pytest.mark.full
 def test_embeddings_are_differentiable(hybrid, state):
     def loss(x):
         return sf.step(hybrid, state, None, embeddings=x)[0][:, 9].sum()
