@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from scanfold.cache.placement import spans_hosts
 from scanfold.engine.batching.disk import Folder
+from scanfold.engine.batching.programs import MOST_ALTERNATIVES
 from scanfold.engine.batching.request import Request, Result
-from scanfold.engine.batching.runner import MOST_ALTERNATIVES, follow, lead
+from scanfold.engine.batching.runner import follow, lead
 from scanfold.engine.batching.scheduler import Scheduler
 from scanfold.engine.batching.sequence import Sequence
 from scanfold.engine.batching.sizes import choose_sizes
@@ -88,7 +89,7 @@ class Engine:
         folder = None if cache_dir is None else Folder(cache_dir, disk_bytes)
         self._scheduler = Scheduler(lead(models, self.sizes), prefix_cache, folder, snapshot_every)
         if warm_up:
-            for program in tqdm(list(self._scheduler.memory.programs()), "Compiling", leave=False, disable=None):
+            for program in tqdm(list(self._scheduler.memory.warm_ups()), "Compiling", leave=False, disable=None):
                 program()
         self._worker = Worker(self._scheduler, folder)
         weakref.finalize(self, self._worker.close)

@@ -114,7 +114,7 @@ def test_the_compilation_cache_hits_and_damage_costs_only_time(chat_folder, tmp_
         words = "generate", chat_folder, "hi", "--seed", 0, "--max-new-tokens", 8
         result = process("-m", "scanfold", *words, XDG_CACHE_HOME=cache, JAX_LOG_COMPILES=1)
         assert result.returncode == 0, result.stderr
-        return result.stdout, "cache hit for 'jit__forward'" in result.stderr
+        return result.stdout, "cache hit for 'jit_forward'" in result.stderr
 
     text, hit = start(tmp_path)
     assert not hit

@@ -11,7 +11,8 @@ import pytest
 
 import scanfold as sf
 from scanfold.engine.batching import scheduler as scheduling
-from scanfold.engine.batching.runner import Flat, Runner
+from scanfold.engine.batching.programs import Flat
+from scanfold.engine.batching.runner import Runner
 from scanfold.engine.batching.speculate import Backoff, look_up
 from tests import tiny
 from tests.engines import assert_nothing_leaked, assert_solo, by_hand, engine_of

@@ -205,10 +205,10 @@ class Memory:
         self.hold(sequence, [])
         sequence.latest, sequence.computed, sequence.slot = None, 0, -1
 
-    def programs(self) -> collections.abc.Iterator[collections.abc.Callable[[], object]]:
+    def warm_ups(self) -> collections.abc.Iterator[collections.abc.Callable[[], object]]:
         """What compiles each program, before any request has come."""
         for runner in self._runners:
-            yield from runner.programs(self.archive.block if self.archive else None)
+            yield from runner.warm_ups(self.archive.block if self.archive else None)
         if self.enabled:
             yield lambda: (self._match([], 0, ""), self._insert([], 0, "", self._table[0], -1))
             yield lambda: self._evict(0)

@@ -1,4 +1,4 @@
-"""One model's arrays on the device, and the few compiled programs that change them. All donation happens here."""
+"""One model's arrays on the device, and the calls that change them."""
 
 from __future__ import annotations
 
@@ -11,41 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jax import Array, lax
+from jax import Array
 
-from scanfold.cache import Rows, State
-from scanfold.cache.batch import static, where
-from scanfold.cache.placement import Mesh, put, spans_hosts
-from scanfold.cache.prefix import blank_like, copy_parts, join_parts, placed_parts, split_parts
-from scanfold.engine.batching import hosts
+from scanfold.cache.placement import put, spans_hosts
+from scanfold.cache.prefix import split_parts
+from scanfold.engine.batching import hosts, programs
 from scanfold.engine.batching.hosts import announced
+from scanfold.engine.batching.programs import Flat, Scores
 from scanfold.engine.batching.sizes import Sizes
 from scanfold.engine.fingerprint import fingerprint
 from scanfold.engine.sampling import Sampler, Sampling, request_samplers
-from scanfold.engine.step import advance, init_state
+from scanfold.engine.step import init_state
 from scanfold.layers import Model
 
-MOST_ALTERNATIVES = 20
-UNREAD = -1  # in place of a token that was drawn on the device, and that the host has not seen
 SCORED_AT_ONCE = 32
-
-_interned = functools.lru_cache(maxsize=64)(lambda structure: structure)
-
-
-class Flat(struct.PyTreeNode):
-    """A tree that is flattened once, and not at every step: for a small model that would take a tenth of the time."""
-
-    leaves: list[Any]
-    structure: Any = static()
-
-    @classmethod
-    def of(cls, tree: Any) -> Flat:
-        leaves, structure = jax.tree.flatten(tree)
-        return cls(leaves, _interned(structure))
-
-    def tree(self) -> Any:
-        return jax.tree.unflatten(self.structure, self.leaves)
 
 
 class Feed(NamedTuple):
@@ -55,111 +34,6 @@ class Feed(NamedTuple):
     start: int
     tokens: list[int]
     drafts: int = 0  # how many of the last tokens may be rolled back
-
-
-class Scores(NamedTuple):
-    tokens: Any  # [n], -1 where there was nothing to draw
-    logprobs: Any
-    top_ids: Any  # [n, MOST_ALTERNATIVES]
-    top_logprobs: Any
-
-    def alternatives(self, index: int, count: int) -> list[tuple[int, float]]:
-        return list(zip(self.top_ids[index, :count].tolist(), self.top_logprobs[index, :count].tolist(), strict=True))
-
-
-def _everywhere(tree: Any, mesh: Mesh | None) -> Any:
-    """Whole on every device, so that process 0 can read it."""
-    return jax.tree.map(lambda x: put(x, mesh), tree)
-
-
-def _placed(snapshots: list[Array], state: State) -> list[Array]:
-    return snapshots and placed_parts(state, split_parts(state)[0], snapshots)[1]
-
-
-def _scores(model: Model, logits: Array, tokens: Array, with_top: Array) -> Scores:
-    total, shape = model.kernels.logsumexp(logits), (len(logits), min(MOST_ALTERNATIVES, model.vocab_size))
-    best, ids = lax.cond(
-        with_top,
-        lambda: tuple(lax.top_k(logits, shape[1])),
-        lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
-    )
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
-    return _everywhere(Scores(tokens, chosen - total, ids, best - total[:, None]), model.mesh)
-
-
-@functools.partial(jax.jit, static_argnames="width", donate_argnums=0)
-def _forward(flat: Flat, model: Flat, table: Array, tokens: Array, plan: Array, width: int) -> tuple[Flat, Array]:
-    state: State = flat.tree()
-    offset, count, start, slot, drafts = plan
-    rows = Rows(offset, count, start, slot, width)
-    row, index = rows.owners(len(tokens))
-    tokens = jnp.where(tokens == UNREAD, state.tokens[slot[row], start[row] + index], tokens)
-    after = advance(model.tree(), state.replace(table=table), tokens, rows, drafts, allocate=False)
-    return Flat.of(after.state.replace(table=state.table)), after.hidden
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _draw(history: Array, hidden: Array, errors: Array, head: Flat, samplers: Flat, plan: Array, allowed: Array) -> Any:
-    """Draw the token after each of some lengths of some slots, and write it into their history."""
-    model, (slot, length, with_top, constrained) = head.tree(), plan
-    sampler: Sampler = jax.tree.map(lambda x: x[slot], samplers.tree())
-    logits = where(errors[slot] == 0, model.logits(hidden[slot, (length - 1) % hidden.shape[1]]), jnp.nan)
-
-    def masked() -> Array:
-        bits = (allowed[:, :, None] >> jnp.arange(32)).reshape(len(slot), -1)[:, : model.vocab_size]
-        return jnp.where(bits & 1, logits, -jnp.inf)
-
-    choices = lax.cond(constrained.any(), masked, lambda: logits)
-    tokens = model.kernels.draw(choices, history[slot], length, sampler.streams(), sampler.options)
-    history = history.at[slot, jnp.where(length > 0, length, history.shape[1])].set(tokens, mode="drop")
-    return put(history, model.mesh), _scores(model, logits, tokens, with_top.any())
-
-
-@jax.jit
-def _score(head: Flat, hidden: Array, tokens: Array, with_top: Array) -> Scores:
-    return _scores(head.tree(), head.tree().logits(hidden), tokens, with_top)
-
-
-@functools.partial(jax.jit, donate_argnums=(0, 1))
-def _begin(
-    flat: Flat, samplers: Flat, snapshots: list[Array], sampler: Sampler, ids: Array, plan: Array
-) -> tuple[Flat, Flat]:
-    state, (slot, length, snapshot) = flat.tree(), plan
-    new = {"tokens": ids, "lengths": length, "settled": length, "errors": 0}
-    state = state.replace(**{name: getattr(state, name).at[slot].set(value) for name, value in new.items()})
-    if snapshots:
-        pools, slotted = split_parts(state)
-        target = jnp.where(snapshot < 0, -1, slot)
-        state = join_parts(state, pools, copy_parts(state, slotted, target, snapshots, snapshot))
-    changed = jax.tree.map(lambda all_, x: all_.at[slot].set(x), samplers.tree(), sampler)
-    return Flat.of(state.placed()), Flat.of(_everywhere(changed, state.mesh))
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _snapshot(snapshots: list[Array], flat: Flat, plan: Array) -> list[Array]:
-    state = flat.tree()
-    return _placed(copy_parts(state, snapshots, plan[0], split_parts(state)[1], plan[1]), state)
-
-
-@functools.partial(jax.jit, static_argnames="paged")
-def _export(flat: Flat, snapshots: list[Array], sources: Array, paged: bool) -> list[Array]:
-    state = flat.tree()
-    parts, targets = split_parts(state)[0] if paged else snapshots, jnp.where(sources < 0, -1, jnp.arange(len(sources)))
-    return _everywhere(copy_parts(state, blank_like(parts, len(sources)), targets, parts, sources), state.mesh)
-
-
-@functools.partial(jax.jit, static_argnames="paged", donate_argnums=(0, 1))
-def _import(flat: Flat, snapshots: list[Array], targets: Array, parts: list[Array], paged: bool) -> Any:
-    state, sources = flat.tree(), jnp.arange(len(targets))
-    if not paged:
-        return flat, _placed(copy_parts(state, snapshots, targets, parts, sources), state)
-    pools, slotted = split_parts(state)
-    return Flat.of(join_parts(state, copy_parts(state, pools, targets, parts, sources), slotted).placed()), snapshots
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _blank_snapshots(state: State, count: int) -> list[Array]:
-    return _placed(blank_like(split_parts(state)[1], count), state) if count else []
 
 
 def _ints(values: Any) -> np.ndarray:
@@ -173,7 +47,7 @@ class Runner:
         self.sizes, self.channel, tokens = sizes, channel, sizes.pages * sizes.page_size
         options = {"page_size": sizes.page_size, "drafts": sizes.drafts, "cache_tokens": tokens}
         state = init_state(model, sizes.slots, sizes.max_len, **options)
-        self.state, self.snapshots = Flat.of(state), _blank_snapshots(state, sizes.snapshots)
+        self.state, self.snapshots = Flat.of(state), programs.blank_snapshots(state, sizes.snapshots)
         self.layout = [[(x.shape[1:], x.dtype) for x in parts] for parts in split_parts(state)]
         places = jax.tree.unflatten(self.state.structure, range(len(self.state.leaves)))
         self._history, self._hidden, self._errors = places.tokens, places.hidden, places.errors
@@ -199,7 +73,7 @@ class Runner:
         """Give a slot to a sequence whose first `length` tokens are in its pages and in a snapshot, or -1."""
         padded, plan = np.pad(_ints(ids), (0, self.sizes.max_len - len(ids))), _ints([slot, length, snapshot])
         sampler = jax.tree.unflatten(jax.tree.structure(self._idle), jax.tree.leaves(sampler))  # followers get lists
-        self.state, self.samplers = _begin(self.state, self.samplers, self.snapshots, sampler, padded, plan)
+        self.state, self.samplers = programs.begin(self.state, self.samplers, self.snapshots, sampler, padded, plan)
 
     def forward(self, feeds: Sequence[Feed], table: np.ndarray) -> Array:
         """One step. Returns the final hidden vectors of the feeds' tokens, in order. A table must never change."""
@@ -216,12 +90,12 @@ class Runner:
         feeds = [Feed(*feed) for feed in feeds]
         counts = [len(feed.tokens) for feed in feeds]
         size, width = next((n, w) for n, w in self.sizes.shapes if n >= sum(counts) and w >= max(counts))
-        self.state, hidden = _forward(*self._forward_arguments(feeds, size), width=width)
+        self.state, hidden = programs.forward(*self._forward_arguments(feeds, size), width=width)
         return hidden
 
     @announced
     def _compile_forward(self, size: int, width: int) -> None:
-        _forward.lower(*self._forward_arguments([], size), width=width).compile()
+        programs.forward.lower(*self._forward_arguments([], size), width=width).compile()
 
     def _forward_arguments(self, feeds: Sequence[Feed], size: int) -> tuple[Any, ...]:
         tokens, plan = list[int](), []
@@ -237,7 +111,7 @@ class Runner:
     def draw(self, places: Sequence[tuple[int, int]], with_top: bool = False, allowed: Any = None) -> Scores:
         """The token after each `(slot, length)`. `allowed` has a row of bits for each, if any is constrained."""
         size = next(n for n in self.sizes.draws if n >= len(places))
-        history, scores = _draw(*self._draw_arguments(places, with_top, allowed, size))
+        history, scores = programs.draw(*self._draw_arguments(places, with_top, allowed, size))
         self.state.leaves[self._history] = history
         return scores
 
@@ -257,23 +131,23 @@ class Runner:
         spare = -len(tokens) % SCORED_AT_ONCE
         runs = np.pad(hidden, [(0, spare), (0, 0)]).reshape(-1, SCORED_AT_ONCE, hidden.shape[1])
         ids = _ints(tokens + [0] * spare).reshape(-1, SCORED_AT_ONCE)
-        scores = [_score(self._head, *run, np.bool_(with_top)) for run in zip(runs, ids, strict=True)]
+        scores = [programs.score(self._head, *run, np.bool_(with_top)) for run in zip(runs, ids, strict=True)]
         return jax.tree.map(lambda *x: np.concatenate(x)[: len(tokens)], *scores)
 
     @announced
     def snapshot(self, slot: int, into: int) -> None:
-        self.snapshots = _snapshot(self.snapshots, self.state, _ints([into, slot]))
+        self.snapshots = programs.snapshot(self.snapshots, self.state, _ints([into, slot]))
 
     @announced
     def export(self, sources: Sequence[int], paged: bool) -> list[Array]:
         """A copy of some pages or snapshots, with zeros for a negative source."""
-        return _export(self.state, self.snapshots, _ints(sources), paged=paged)
+        return programs.export(self.state, self.snapshots, _ints(sources), paged=paged)
 
     @announced
     def import_(self, targets: Sequence[int], parts: list[np.ndarray], paged: bool) -> None:
-        self.state, self.snapshots = _import(self.state, self.snapshots, _ints(targets), parts, paged=paged)
+        self.state, self.snapshots = programs.import_(self.state, self.snapshots, _ints(targets), parts, paged=paged)
 
-    def programs(self, block: int | None) -> Iterator[Callable[[], object]]:
+    def warm_ups(self, block: int | None) -> Iterator[Callable[[], object]]:
         """What compiles each program, before any request has come. `block` is the pages in an entry on disk."""
         for size, width in self.sizes.shapes:
             yield functools.partial(self._compile_forward, size, width)

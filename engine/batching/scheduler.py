@@ -11,8 +11,9 @@ import numpy as np
 
 from scanfold.engine.batching.disk import Folder
 from scanfold.engine.batching.memory import Hit, Memory
+from scanfold.engine.batching.programs import UNREAD, Scores
 from scanfold.engine.batching.request import Request, Result
-from scanfold.engine.batching.runner import UNREAD, Feed, Runner, Scores
+from scanfold.engine.batching.runner import Feed, Runner
 from scanfold.engine.batching.sequence import Sequence
 from scanfold.engine.batching.speculate import look_up
 from scanfold.engine.batching.stats import Stats

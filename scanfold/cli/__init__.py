@@ -4,13 +4,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+from scanfold.cli import flags
+
 EMPTY_PROMPT = "The prompt is empty. Give one after the model's name, or on standard input."
 
 
@@ -33,57 +33,6 @@ class Commands(click.Group):
             raise click.ClickException(
                 "Out of memory. Lower --max-len, or use --quantize or a smaller model."
             ) from None
-
-
-def together(*decorators: Decorator) -> Decorator:
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-kernel_options = together(
-    click.option("--kernels", default="auto", help="auto, reference, native or pallas."),
-    click.option("--mesh", help="Spread the model over devices, as in tensor=4,expert=2. The third axis is data."),
-    click.option("--exact", is_flag=True, help="Ask an accelerator for the same bits however a token is computed."),
-)
-load_options = together(
-    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the checkpoint's]"),
-    click.option("--quantize", help="int8 or int4, for the weights."),
-    click.option("--kv-dtype", help="int8, for keys and values."),
-    kernel_options,
-)
-model_options = together(click.argument("model"), load_options)
-engine_options = together(
-    model_options,
-    click.option("--max-len", type=click.IntRange(min=1), help="Room for all tokens, read and written."),
-    click.option("--cache-dir", type=click.Path(file_okay=False), help="Keep computed prompts here, for later runs."),
-    click.option("--speculate", type=click.IntRange(min=0), default=0, help="Guess up to so many tokens a step."),
-    click.option("--draft", help="A smaller model that makes the guesses.  [default: look them up in the text]"),
-    click.option("--coordinator", help="On several hosts: process 0's HOST:PORT, or auto to let JAX find the cluster."),
-    click.option("--processes", type=click.IntRange(min=1), help="How many there are, one for each host."),
-    click.option("--process", type=click.IntRange(min=0), help="This one's number. Process 0 takes the requests."),
-)
-size_options = together(
-    click.option("--max-batch", type=click.IntRange(min=1), default=8, help="The most requests that run at once."),
-    click.option("--cache-tokens", type=click.IntRange(min=1), help="The pool's size.  [default: from free memory]"),
-)
-raw_option = click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
-reply_options = together(
-    click.option("--max-new-tokens", type=click.IntRange(min=1), default=512, help="The longest reply."),
-    click.option("--system", help="A system message."),
-    click.option("--stop", "stop_strings", multiple=True, help="Text that ends a reply. May be repeated."),
-    click.option("--temperature", type=float, default=0.7, help="0 is greedy."),
-    click.option("--top-k", type=int, default=0),
-    click.option("--top-p", type=float, default=1.0),
-    click.option("--min-p", type=float, default=0.0),
-    click.option("--repetition-penalty", type=float, default=1.0),
-    click.option("--frequency-penalty", type=float, default=0.0),
-    click.option("--presence-penalty", type=float, default=0.0),
-    click.option("--seed", type=int),
-)
 
 
 def use_compilation_cache() -> None:
@@ -113,11 +62,11 @@ def main() -> None:
 
 
 @main.command()
-@engine_options
+@flags.engine_options
 @click.argument("prompt", required=False)
-@raw_option
+@flags.raw_option
 @click.option("--record", type=click.Path(dir_okay=False, writable=True), help="Write a log for `scanfold replay`.")
-@reply_options
+@flags.reply_options
 def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) -> None:
     """Stream a reply to PROMPT, or to standard input."""
     if prompt is not None and not prompt.strip():
@@ -131,8 +80,8 @@ def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) 
 
 
 @main.command()
-@engine_options
-@reply_options
+@flags.engine_options
+@flags.reply_options
 def chat(**options: Any) -> None:
     """Talk with a model. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
     use_compilation_cache()
@@ -144,12 +93,12 @@ def chat(**options: Any) -> None:
 
 
 @main.command()
-@engine_options
+@flags.engine_options
 @click.argument("source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, writable=True, path_type=Path))
-@size_options
-@raw_option
-@reply_options
+@flags.size_options
+@flags.raw_option
+@flags.reply_options
 def batch(source: Path, target: Path, raw: bool, system: str | None, **options: Any) -> None:
     """Reply to every line of IN, in order, as JSON Lines in OUT. Run it again to go on after an interruption.
 
@@ -173,8 +122,8 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
 
 
 @main.command()
-@engine_options
-@size_options
+@flags.engine_options
+@flags.size_options
 @click.option("--host", default="127.0.0.1", help="Only this machine can reach the default.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any that is free.")
 @click.option("--api-key", envvar="SCANFOLD_API_KEY", show_envvar=True, help="Clients must send it as a bearer token.")
@@ -208,7 +157,7 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
 @click.option("--model", help="Another model, or the same one in another place.  [default: the log's]")
 @click.option("--html", type=click.Path(dir_okay=False, writable=True), help="Write a page of the tokens' logprobs.")
 @click.option("--dtype", help="float32, bfloat16 or float16.  [default: the log's]")
-@kernel_options
+@flags.kernel_options
 def replay(file: str, model: str | None, html: str | None, dtype: str | None, mesh: str | None, **options: Any) -> None:
     """Run a log of `generate --record` again. Prints "identical", or what differs and then exits with 1."""
     use_compilation_cache()
@@ -228,7 +177,7 @@ def replay(file: str, model: str | None, html: str | None, dtype: str | None, me
 
 
 @main.command()
-@model_options
+@flags.model_options
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="The best of so many is reported.")
 def bench(model: str, rounds: int, mesh: str | None, **options: Any) -> None:
     """Measure decode and prefill speed."""
@@ -247,7 +196,7 @@ def bench(model: str, rounds: int, mesh: str | None, **options: Any) -> None:
 
 @main.command()
 @click.argument("model", required=False)
-@load_options
+@flags.load_options
 @click.option("--device-gb", type=click.FloatRange(min=0), default=80, help="Each device's memory, for --mesh.")
 def doctor(model: str | None, mesh: str | None, device_gb: float, **options: Any) -> None:
     """Print versions, devices, the chosen kernels and their checks, for a bug report.
