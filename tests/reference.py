@@ -19,6 +19,14 @@ HEADING = """# API reference
 Every public name, flag and route. Anything not here is private. `python -m tests.reference` makes this page from the
 docstrings, and a test fails if the two differ, so a change to any signature shows here."""
 
+# Members and fields that only our own code needs.
+INTERNAL = {
+    "replace", "tree_flatten", "tree_unflatten", "is_scarce", "by_row", "placed", "joined", "dealt", "copy_pages",
+    "after_reads", "flag", "logged", "logging", "written", "of_records", "shards", "cut", "rematerialised", "select",
+    "deal", "chain", "whole_bias", "init_layers", "slowed", "shared_table", "fixed_pages", "placement", "in_order",
+    "keep_pages", "scope",
+}  # fmt: skip
+
 
 def signature(function):
     """Without annotations and the reprs of objects, which differ between versions of Python and JAX."""
@@ -27,11 +35,16 @@ def signature(function):
         default = parameter.default
         if default is not parameter.empty and not isinstance(default, str | int | float | tuple | None):
             name = default.__name__ if callable(default) else f"{type(default).__name__}()"
+            name = "..." if name.startswith("_") else name
             default = type("Named", (), {"__repr__": lambda _: name})()
         return parameter.replace(default=default, annotation=parameter.empty)
 
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([plain(x) for x in parameters if x.name not in ("self", "cls") and x.name[0] != "_"]))
+    return str(
+        inspect.Signature(
+            [plain(x) for x in parameters if x.name not in {"self", "cls", *INTERNAL} and x.name[0] != "_"]
+        )
+    )
 
 
 def documented(title, value):
@@ -43,7 +56,7 @@ def documented(title, value):
 def members(owner):
     for name, member in vars(owner).items():
         function = getattr(member, "__func__", member)
-        if (name.startswith("_") and name != "__call__") or name in ("replace", "tree_flatten", "tree_unflatten"):
+        if (name.startswith("_") and name != "__call__") or name in INTERNAL:
             continue
         if isinstance(member, property | functools.cached_property):
             yield documented(f".{name}", member)
