@@ -1,5 +1,6 @@
 """The native kernels of another architecture. SCANFOLD_EMULATOR is the command that runs emulator.cc, built for it."""
 
+import atexit
 import functools
 import math
 import os
@@ -19,7 +20,9 @@ lock = threading.Lock()
 
 @functools.cache
 def process():
-    return subprocess.Popen(shlex.split(COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    started = subprocess.Popen(shlex.split(COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    atexit.register(started.communicate)
+    return started
 
 
 def numbers(*values):

@@ -16,8 +16,8 @@ logprobs = jax.jit(lambda model, logits, tokens: model.logprobs(logits, tokens))
 @pytest.fixture(autouse=True)
 def restore_threads():
     yield
-    for kernels in NATIVE:
-        library.set_threads(kernels.instruction_set, library.default_threads())
+    for name in library.instruction_sets():
+        library.set_threads(name, library.default_threads())
 
 
 def on_a_random_schedule(model, tokens, random):
@@ -28,8 +28,8 @@ def on_a_random_schedule(model, tokens, random):
     state = state.replace(table=random.permutation(np.array(state.table).ravel()).reshape(batch, -1))
     widths, results = [1, int(random.integers(2, 70))], []
     while (done := int(np.array(state.lengths)[row])) < len(tokens) - 1:
-        for kernels in NATIVE:
-            library.set_threads(kernels.instruction_set, int(random.integers(1, 5)))
+        for name in library.instruction_sets():
+            library.set_threads(name, int(random.integers(1, 5)))
         width = random.choice(widths)
         lengths = np.minimum(random.integers(width + 1, size=batch), len(tokens) - 1 - np.array(state.lengths))
         chunk, count = random.integers(model.vocab_size, size=(batch, width)), lengths[row]

@@ -105,3 +105,9 @@ def test_printing_gives_short_tables(model_of):
     assert ".pages" in repr(state)
     assert "memory" in repr(jax.tree.map(lambda x: None if x.ndim == 1 else "label", state))
     assert "label" in repr(jax.tree.map(lambda x: "label", model))
+
+
+def test_the_mark_of_an_edit_outlives_a_rewind_unless_the_row_is_emptied(chat_folder):
+    model = sf.load(chat_folder)
+    _, state = sf.step(model, sf.init_state(model, 2, 16), [[1, 2, 3]] * 2, edit={"embedding": 0.5})
+    assert sf.rewind(model, state, [3, 0]).edited.tolist() == [True, False]
