@@ -253,7 +253,7 @@ def test_deepseek_v3_in_fp8_lowers_for_a_tpu_slice():
     model = outline(PUBLISHED_SIZES["DeepSeek-V3"][1], "bfloat16", PallasKernels("tpu"), mesh=mesh)
     state = jax.eval_shape(lambda model: sf.init_state(model, 8, 8192), model)
     with jax.sharding.use_abstract_mesh(mesh):
-        program = jax.jit(sf.step).trace(model, state, ids(0, 8, 1)).lower(lowering_platforms=["tpu"]).as_text()
+        program = jax.jit(sf.step).trace(model, state, ids(0, 8, 1)).lower(lowering_platforms=("tpu",)).as_text()
     assert (program.count("stablehlo.all_reduce"), program.count("stablehlo.all_gather")) == (2 * 61 + 1, 1)
     assert "scanfold_attend" in program and weight_bytes(model) + nbytes(state) < 32e9
     print(weight_bytes(model), nbytes(state))

@@ -36,11 +36,12 @@ def quantize(weight: Array, bits: int) -> tuple[Array, Array]:
     high, low = blocks.max(axis=0), blocks.min(axis=0)
     peak = jnp.where(high > -low, high, low)
     unit = _divided(blocks, peak)
+    matter = unit * unit + jnp.mean(unit * unit, axis=0)  # an error in a large weight costs the model more
 
     def fit(best: tuple[Array, Array], level: Array) -> tuple[tuple[Array, Array], None]:
         found = levels(_nearest(unit * level, bits), bits)
-        scale = _divided((found * unit).sum(axis=0), (found * found).sum(axis=0))
-        error = jnp.square(found * scale - unit).sum(axis=0)
+        scale = _divided((matter * found * unit).sum(axis=0), (matter * found * found).sum(axis=0))
+        error = (matter * jnp.square(found * scale - unit)).sum(axis=0)
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
     (scale, _), _ = jax.lax.scan(fit, (peak, jnp.full_like(peak, jnp.inf)), jnp.array(PEAKS[bits], jnp.float32))
