@@ -80,6 +80,8 @@ def test_exact_changes_nothing_on_native_kernels(folder_of, model_of):
 @pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100 80GB HBM3"), ("tpu", "TPU v5 lite")])
 @pytest.mark.parametrize("exact", [False, unless(False, True)])
 def test_every_kernel_lowers(folder_of, platform, kind, exact):
+    if platform == "cuda" and not gpu.triton:
+        pytest.skip(gpu.NO_TRITON)
     kernels = PallasKernels("tpu" if platform == "tpu" else "gpu", exact)
     loaded = [sf.load(folder_of(name), kernels="reference") for name in ONE_OF_EACH[:3]]
     programs = ""
@@ -91,6 +93,12 @@ def test_every_kernel_lowers(folder_of, platform, kind, exact):
             traced = jax.jit(lambda m, s, t: sf.generate(m, s, t, sampling=GREEDY)).trace(model, state, ids(0, 1, 40))
             programs += traced.lower(lowering_platforms=(platform,)).as_text()
     assert set(re.findall(r"scanfold_(\w+)", programs)) == {"attend", "delta_rule", "matmul", *["norm"] * exact}
+
+
+def test_without_triton_a_gpu_kernel_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(gpu, "triton", None)
+    with pytest.raises(ValueError, match="pip install"):
+        PallasKernels("gpu", exact=True).norm(np.ones((1, 3), "f"), np.ones(3, "f"), None, eps=0.1)
 
 
 def test_a_gpu_checks_for_a_stop_every_few_tokens_and_gives_the_same_reply():

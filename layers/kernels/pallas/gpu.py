@@ -1,5 +1,6 @@
 """Triton wrappers. Each program indexes whole arrays in global memory, so pools and weights are read in place."""
 
+import importlib.util
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,14 +18,18 @@ from scanfold.layers.kernels.reference.attention import Reading
 # JAX deprecated this back end in 0.11.2, but its successor runs on no GPU before Hopper.
 warnings.filterwarnings("ignore", "(?s).*Triton.*deprecated", DeprecationWarning)
 
-from jax.experimental.pallas import triton  # noqa: E402
+triton: Any = importlib.util.find_spec(TRITON := "jax.experimental.pallas.triton") and importlib.import_module(TRITON)
+NO_TRITON = "The GPU kernels need Triton, which JAX removed in 0.12.2. Run: pip install 'jax[cuda13]<0.12.2'"
 
 DELTA_CHUNK = 32
 MOST_SPLITS, LEAST_STRETCH = 32, 256
 
 
 def call(name: str, body: Callable[..., None], results: Any, interpret: bool, **options: Any) -> Callable[..., Any]:
-    params = triton.CompilerParams(num_warps=4, num_stages=options.pop("stages", 2))
+    if not triton and not interpret:
+        raise ValueError(NO_TRITON)
+    stages = options.pop("stages", 2)
+    params = triton and triton.CompilerParams(num_warps=4, num_stages=stages)
     return pl.pallas_call(
         body, results, name=f"scanfold_{name}", interpret=interpret, compiler_params=params, **options
     )
@@ -73,6 +78,8 @@ def attend(
                 channel = first + jnp.arange(count)
                 column = head * (pool.shape[1] // kv_heads) + (channel if first + count <= last else channel % last)
                 mask = real[:, None] & (channel < last)[None]
+                if not triton:  # the interpreter clamps its indices
+                    return jnp.where(mask, pool[entry[:, None], column[None]], 0)
                 return triton.load(pool.at[entry[:, None], column[None]], mask=mask, other=0)
 
             keys, offset = [load(refs[0], *piece, key_size) for piece in pieces], reading.value_offset
