@@ -256,7 +256,6 @@ def test_deepseek_v3_in_fp8_lowers_for_a_tpu_slice():
         program = jax.jit(sf.step).trace(model, state, ids(0, 8, 1)).lower(lowering_platforms=("tpu",)).as_text()
     assert (program.count("stablehlo.all_reduce"), program.count("stablehlo.all_gather")) == (2 * 61 + 1, 1)
     assert "scanfold_attend" in program and weight_bytes(model) + nbytes(state) < 32e9
-    print(weight_bytes(model), nbytes(state))
 
 
 def test_doctor_plans_from_the_config_alone(run, tmp_path):
