@@ -102,13 +102,14 @@ def test_bad_input_gets_one_line(run, chat_folder, words, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("name", ["nobody/nothing", "./no/such/folder"])
+@pytest.mark.parametrize("name", ["nobody/nothing", pytest.param("./no/such/folder", marks=pytest.mark.full)])
 def test_an_unknown_model_gets_one_line(name, tmp_path):
     result = process("-m", "scanfold", "generate", name, "hi", HF_HUB_OFFLINE=1, XDG_CACHE_HOME=tmp_path)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert f"{name} is not a folder" in result.stderr
 
 
+@pytest.mark.full
 def test_the_compilation_cache_hits_and_damage_costs_only_time(chat_folder, tmp_path):
     def start(cache):
         words = "generate", chat_folder, "hi", "--seed", 0, "--max-new-tokens", 8

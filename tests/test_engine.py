@@ -76,7 +76,7 @@ def simulate(model, seed, folder, looks_ahead=False, **options):
 
 
 @pytest.mark.parametrize("seed", [unless(seed == 0, seed) for seed in range(6)])
-@pytest.mark.parametrize("mode", [unless(False, "plain"), "looking ahead", "lookup", "draft model"])
+@pytest.mark.parametrize("mode", [unless(False, "plain"), "looking ahead", unless(False, "lookup"), "draft model"])
 def test_random_traffic_gets_solo_replies(hybrid, mode, seed, tmp_path):
     options = {"speculate": 4} if mode in ("lookup", "draft model") else {"looks_ahead": mode == "looking ahead"}
     simulate(hybrid, seed, tmp_path, draft=nudged(hybrid, 0.2) if mode == "draft model" else None, **options)

@@ -140,6 +140,7 @@ def test_a_shard_may_be_nothing_but_padding(folder_of):
     assert fingerprint(model) == fingerprint(one)
 
 
+@pytest.mark.full
 def test_copies_of_a_head_count_once_in_the_gradient_of_a_whole_matrix():
     whole_model, mesh = assemble({"window": MIXERS["window"]}), make_mesh("tensor=2")
 
@@ -225,6 +226,7 @@ def test_taps_edits_merging_and_saving(single, spread, folder_of, tmp_path):
     jax.tree.map(assert_close, dense(sf.load(tmp_path / "merged")), dense(sf.merge_lora(sf.apply_lora(one, adapter))))
 
 
+@pytest.mark.full
 def test_the_engine_keeps_its_bits_and_compiles_nothing_after_warming_up(spread, compilations, tmp_path):
     prompts = [ids(0, 40).tolist() + [token] * 6 for token in (5, 6)]
     for run in range(2):

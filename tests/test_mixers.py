@@ -18,7 +18,7 @@ def mixer(name, kernels):
 
 
 @pytest.mark.parametrize("name", MIXERS)
-@pytest.mark.parametrize(("kernels", "tolerance"), [("native", 0), ("reference", 1e-5)])
+@pytest.mark.parametrize(("kernels", "tolerance"), [("native", 0), unless(False, "reference", 1e-5)])
 def test_every_mixer_conforms(name, kernels, tolerance):
     check_mixer(mixer(name, kernels), EMBED, tolerance)
 
@@ -32,6 +32,7 @@ def test_every_familys_mixers_conform(model_of, name):
         check_mixer(one, model.embed_size, tolerance=0)
 
 
+@pytest.mark.full
 def test_the_chunked_delta_rule_conforms():
     check_mixer(mixer("delta", AcceleratorKernels()), EMBED, 1e-5)
 

@@ -13,9 +13,9 @@ from scanfold import cache, layers
 from scanfold.cache import PageTable
 from scanfold.layers import DeltaState, Rope
 from tests import oracle
-from tests.support import PALLAS, assert_close, assert_same_bits, normal
+from tests.support import PALLAS, assert_close, assert_same_bits, normal, unless
 
-everywhere = pytest.mark.parametrize("kernels", ["native", "reference", *PALLAS], ids=str)
+everywhere = pytest.mark.parametrize("kernels", ["native", "reference", PALLAS[0], unless(False, PALLAS[1])], ids=str)
 
 
 @pytest.mark.parametrize("taps", [1, 2, 4])

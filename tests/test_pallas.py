@@ -26,7 +26,7 @@ ONE_OF_EACH = "gpt_oss_mxfp4", "deepseek_v3_fp8", "kimi_linear", "glm_moe_dsa", 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a device")
 
 
-@pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH[1:3], name) for name in tiny.names()])
+@pytest.mark.parametrize("name", [unless(name in ONE_OF_EACH[1:2], name) for name in tiny.names()])
 def test_logits_match_transformers(model_of, name):
     model = model_of(name, "pallas")
     assert model.kernels.name == "pallas"
@@ -77,7 +77,7 @@ def test_exact_changes_nothing_on_native_kernels(folder_of, model_of):
         sf.load(folder_of("llama"), kernels="reference", exact=True)
 
 
-@pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100 80GB HBM3"), ("tpu", "TPU v5 lite")])
+@pytest.mark.parametrize(("platform", "kind"), [("cuda", "NVIDIA H100 80GB HBM3"), unless(False, "tpu", "TPU v5 lite")])
 @pytest.mark.parametrize("exact", [False, unless(False, True)])
 def test_every_kernel_lowers(folder_of, platform, kind, exact):
     if platform == "cuda" and not gpu.triton:
@@ -101,6 +101,7 @@ def test_without_triton_a_gpu_kernel_says_what_to_install(monkeypatch):
         PallasKernels("gpu", exact=True).norm(np.ones((1, 3), "f"), np.ones(3, "f"), None, eps=0.1)
 
 
+@pytest.mark.full
 def test_a_gpu_checks_for_a_stop_every_few_tokens_and_gives_the_same_reply():
     model = sf.prepare(assemble({"conv": MIXERS["conv"]}), "float32", kernels=PALLAS[0])
     options = dict(max_new_tokens=20, sampling=sf.Sampling(seed=0), limits=[3, 19])

@@ -54,7 +54,7 @@ def test_peft_loads_a_new_adapter(model_of, folder_of, name, tmp_path):
 def published_templates():
     """TRL keeps copies of the chat templates of published models."""
     spec = importlib.util.find_spec("trl")
-    files = sorted(Path(spec.origin).with_name("chat_templates").glob("*.jinja")) if spec else []
+    files = sorted(Path(spec.origin).with_name("chat_templates").glob("*.jinja")) if spec and spec.origin else []
     ours = "deepseek", "gemma3", "glm4", "glm5", "gptoss", "lfm2", "llama3", "olmo", "qwen2_5", "qwen3", "smollm2"
     wanted = [
         file for file in files if file.name.startswith(ours) and not re.search("_vl|training|deepseekv4", file.name)

@@ -74,6 +74,7 @@ def test_insert_never_overwrites_a_page():
         assert (match(after, [7, 8, 9]).length, match(after, [1, 2]).length) == (1, 2)
 
 
+@pytest.mark.full
 def test_the_snapshot_that_saves_least_goes_first():
     tree, tokens = Radix.init(40, 1), np.arange(40)
     for slot, length in enumerate((20, 22, 40)):

@@ -255,6 +255,7 @@ def test_a_client_that_leaves_frees_its_place(server, stream):
         assert complete(server, prompt="~") == ("abcdefz", "stop")
 
 
+@pytest.mark.full
 def test_the_cache_outlives_a_kill_and_sigterm_finishes_what_is_running(folder, tmp_path):
     flags, long = (*SMALL, "--cache-dir", tmp_path), dict(model="m", prompt="word " * 100, max_tokens=9, seed=5)
     with serving(folder, folder / "compiled", *flags) as server:

@@ -189,7 +189,7 @@ def test_other_mistakes_are_named(hybrid, model_of):
     with pytest.raises(ValueError, match="prompt is empty"):
         sf.step(hybrid, sf.init_state(hybrid), [[]])
     for other in model_of("mistral"), model_of("llama", dtype="bfloat16"), hybrid:
-        with pytest.raises(ValueError, match="made for another model or dtype"):
+        with pytest.raises(ValueError, match="made for another model, dtype or mesh"):
             sf.step(model_of("llama"), sf.init_state(other), [[1]])
     with pytest.raises(ValueError, match="only 256 positions"):
         sf.step(model_of("gpt2"), sf.init_state(model_of("gpt2")), [[1] * 257])
