@@ -16,7 +16,7 @@ from scanfold.cache.names import in_units, named, nbytes, table
 from scanfold.cache.placement import Mesh, Placement, describe
 from scanfold.layers.axes import Axes, Axis
 from scanfold.layers.block import Block
-from scanfold.layers.kernels.matrix import Matrix
+from scanfold.layers.kernels.matrix import is_matrix
 from scanfold.layers.layer import Layer
 from scanfold.layers.linear import Linear
 from scanfold.layers.norm import Norm
@@ -55,8 +55,8 @@ class Model(Layer):
     @property
     def quantize(self) -> str | None:
         """As given to `load` or `prepare`."""
-        matrices = jax.tree.leaves(self, lambda x: isinstance(x, Matrix))
-        return next((f"int{x.bits}" for x in matrices if isinstance(x, Matrix) and x.bits), None)
+        matrices = jax.tree.leaves(self, is_matrix)
+        return next((f"int{x.bits}" for x in matrices if is_matrix(x) and x.bits), None)
 
     def __repr__(self) -> str:
         def is_part(node: Any) -> bool:

@@ -60,9 +60,8 @@ def read_config(values: dict) -> tuple[Family, Config]:
     """The family, and the config of the language model, which multimodal checkpoints nest."""
     outer = Config(values)
     family = FAMILIES[outer.choice("model_type", among=FAMILIES)]
-    if (quantisation := outer.section("quantization_config")).values and quantisation.get(
-        "quant_method"
-    ) not in FORMATS:
+    quantisation = outer.section("quantization_config")
+    if quantisation.values and quantisation.get("quant_method") not in FORMATS:
         quantisation.reject("quant_method", f"{' or '.join(FORMATS)}. Load the unquantised model, and set quantize")
     tied = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings") else {}  # the wrapper owns the head
     return family, Config(values | outer.section("text_config").values | tied)

@@ -113,9 +113,10 @@ def save(folder: Name, model: Model, base: Name) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"Expected a folder and then a model, not a {type(model).__name__}.")
     model = merge_lora(model)
-    model = jax.tree.map(to_host, model) if spans_hosts(model.mesh) else model
-    if spans_hosts(model.mesh) and jax.process_index():
-        return
+    if spans_hosts(model.mesh):
+        model = jax.tree.map(to_host, model)
+        if jax.process_index():
+            return
     with new_folder(folder) as temporary:
         source = Source(base)
         _check_layers(model, origins := Origins(source, tied=model.head is None), base)
