@@ -40,6 +40,7 @@ from tests.test_families import whole
 from tests.test_same_bits import check, restore_threads  # noqa: F401
 
 KEPT = Path(__file__).with_name("kept")
+LEVELS = np.array([-32, -26, -21, -16, -12, -8, -5, -2, 0, 2, 5, 8, 12, 16, 21, 26])
 both = pytest.mark.parametrize("bits", [8, 4])
 
 
@@ -47,8 +48,8 @@ def floats_of(matrix):
     """What the codes stand for, from the format's description."""
     codes = np.array(matrix.values).astype(int)
     if matrix.bits == 4:
-        codes = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], -1) - 8
-    levels = codes - 128 if matrix.bits == 8 else codes * (8 + abs(codes))
+        codes = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], -1)
+    levels = codes - 128 if matrix.bits == 8 else LEVELS[codes]
     return (levels * np.array(matrix.scales).astype(np.float64).repeat(32, -1))[..., : matrix.shape[1]]
 
 
@@ -90,6 +91,15 @@ def test_products_and_lookup(kernels, bits):
         y = kernels.grouped_matmul(x, stack, bias, groups, widths=widths)
         assert_close(np.concatenate(y, 1), np.einsum("ti,toi->to", seen, floats[groups]) + bias[groups], 3e-5)
         assert_close(kernels.lookup(np.arange(sum(widths))[::-1], one), floats[0][::-1], 0)
+
+
+@both
+@pytest.mark.parametrize("kernels", NATIVE, ids=str)
+def test_the_largest_products_do_not_overflow(kernels, bits):
+    codes = np.array([[0], [255]], np.uint8).repeat(4 * bits, axis=1)
+    matrix = Matrix(codes, (2, 32), np.ones((2, 1), jnp.bfloat16), 32, bits=bits)
+    x = np.array([[127], [-127]], np.float32).repeat(32, axis=1)
+    assert_close(kernels.matmul(x, matrix, None, widths=(2,))[0] / (x @ floats_of(matrix).T), np.ones((2, 2)), 1e-6)
 
 
 @both

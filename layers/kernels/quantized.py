@@ -9,17 +9,23 @@ from jax import Array
 BLOCK = 32
 BITS = {"int8": 8, "int4": 4}
 # The levels at which to try putting a block's largest weight. Rounding is luckier at some than at others.
-PEAKS = {8: (-128, -127, -126, -125), 4: (-128, -108, -118, -138, -150, 105)}
+PEAKS = {8: (-128, -127, -126, -125), 4: (-32, -27, -29.5, -34.5, -37.5, 26)}
 
 
 def levels(codes: Array, bits: int) -> Array:
-    """What the low bits of int32 codes stand for. 4-bit levels crowd towards 0, as weights do."""
+    """What the low bits of int32 codes stand for. 4-bit levels crowd towards 0, as weights do.
+
+    They are 0, ±2, ±5, ±8, ±12, ±16, ±21, ±26 and -32: small enough for a CPU to add their products in 16 bits.
+    """
     centred = (codes & (1 << bits) - 1) - (1 << bits - 1)
-    return (centred if bits == 8 else centred * (8 + jnp.abs(centred))).astype(jnp.float32)
+    if bits == 8:
+        return centred.astype(jnp.float32)
+    size = centred * centred + 8 * jnp.abs(centred) >> 2
+    return jnp.where(centred < 0, -size, size).astype(jnp.float32)
 
 
 def _nearest(x: Array, bits: int) -> Array:
-    centred, half = x if bits == 8 else jnp.sign(x) * (jnp.sqrt(15.75 + jnp.abs(x)) - 4), 1 << bits - 1
+    centred, half = x if bits == 8 else jnp.sign(x) * (jnp.sqrt(16.25 + 4 * jnp.abs(x)) - 4), 1 << bits - 1
     return jnp.clip(jnp.round(centred), -half, half - 1).astype(jnp.int32) + half
 
 

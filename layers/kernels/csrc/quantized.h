@@ -9,8 +9,8 @@ namespace scanfold {
 
 constexpr int kBlock = 32;
 
-// What a 4-bit code stands for, plus 128 like an 8-bit one. `levels` in quantized.py.
-constexpr uint8_t level(int code) { return 128 + (code - 8) * (code < 8 ? 16 - code : code); }
+// What a 4-bit code stands for, plus 32. `levels` in quantized.py.
+constexpr uint8_t level(int code) { return 32 + (code - 8) * (code < 8 ? 16 - code : code) / 4; }
 
 typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 typedef int8_t Sixteen __attribute__((vector_size(16)));
@@ -28,22 +28,25 @@ INLINE Bits levels(Bits codes) {
 #endif
 }
 
-// `dot` adds each lane's four unsigned weights times four signed inputs. With no instruction for that, the inputs are
-// kept as two words of 16-bit pairs: the even ones and the odd ones.
+// `dot` adds the products of each lane's unsigned weights and some signed inputs: four 8-bit weights, or the eight
+// levels of a word of 4-bit codes. With no instruction for that, inputs are kept as 16-bit pairs, even ones first.
 #if defined(X86) && defined(__AVX512VNNI__)
-constexpr int kInputWords = 1, kExcess = 128;
+constexpr bool kWidensInputs = false;
+constexpr int kTakenAway = 0;
 INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
   Ints four = *inputs - Ints{};
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(four));  // GCC's intrinsic copies the sums at every use
   return sums;
 }
 #elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
-constexpr int kInputWords = 1, kExcess = 0;
+constexpr bool kWidensInputs = false;
+constexpr int kTakenAway = 128;  // from each weight, to make it signed
 INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
   return vdotq_s32(sums, int8x16_t(weights ^ 0x80808080), int8x16_t(*inputs - Ints{}));
 }
 #else
-constexpr int kInputWords = 2, kExcess = 128;
+constexpr bool kWidensInputs = true;
+constexpr int kTakenAway = 0;
 INLINE Ints dot_pairs(Bits weights, int32_t inputs) {
 #if defined(X86)
   return Ints(X86(madd_epi16)(X86Ints(weights), X86Ints(inputs - Ints{})));
@@ -53,18 +56,36 @@ INLINE Ints dot_pairs(Bits weights, int32_t inputs) {
   return Ints(weights & 0xffff) * int16_t(inputs) + Ints(weights >> 16) * (inputs >> 16);
 #endif
 }
-INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
-  sums += dot_pairs(weights & 0xff00ff, inputs[0]) + dot_pairs(weights >> 8 & 0xff00ff, inputs[1]);
+INLINE Ints settled(Ints sums) {
 #if defined(X86)
   asm volatile("" : "+v"(sums));  // or GCC makes all of a block's products first, and keeps them on the stack
 #endif
   return sums;
+}
+INLINE Ints dot(Ints sums, Bits weights, const int32_t* inputs) {
+  return settled(sums + dot_pairs(weights & 0xff00ff, inputs[0]) + dot_pairs(weights >> 8 & 0xff00ff, inputs[1]));
+}
+#endif
+
+#if defined(X86) && !defined(__AVX512VNNI__)
+constexpr bool kWidensInputsOfLevels = false;
+// Levels are so small that four of their products fit in 16 bits.
+INLINE Ints dot(Ints sums, Bits low, Bits high, const int32_t* inputs) {
+  auto pairs = [](Bits weights, int32_t four) { return X86(maddubs_epi16)(X86Ints(weights), X86Ints(four - Ints{})); };
+  return settled(sums + dot_pairs(Bits(X86(add_epi16)(pairs(low, inputs[0]), pairs(high, inputs[1]))), 0x10001));
+}
+#else
+constexpr bool kWidensInputsOfLevels = kWidensInputs;
+INLINE Ints dot(Ints sums, Bits low, Bits high, const int32_t* inputs) {
+  return dot(dot(sums, low, inputs), high, inputs + 1 + kWidensInputs);
 }
 #endif
 
 template <int Width>
 struct IntegerPanel {
   static constexpr int kSteps = 1, kWords = Width, kHalves = 8 / Width;  // a depth is a word; kWords make a block
+  static constexpr int kInputWords = 1 + (Width == 8 ? kWidensInputs : kWidensInputsOfLevels);  // for four inputs
+  static constexpr int kExcess = Width == 8 ? 128 : 32;
   const uint32_t* words;
   const Bfloat16* scales;
 
@@ -105,7 +126,7 @@ struct IntegerPanel {
         total += shifted - kRound;
         store_bytes(codes + i, Bits(shifted));
       }
-      block.start = inverse ? -kExcess * int32_t(sum_lanes(total)) : 0;
+      block.start = inverse ? (kTakenAway - kExcess) * int32_t(sum_lanes(total)) : 0;
       block.scale = inverse ? top * (1.f / 127) : top * 0;
       UNROLL for (int i = 0; i < kBlock; i += 16) {
         typedef int16_t Widened __attribute__((vector_size(32)));
@@ -125,13 +146,13 @@ struct IntegerPanel {
 
   float value(Int input, int column) const {
     int code = words[input * Width / 32 * kPanel + column] >> input * Width % 32 & ((1 << Width) - 1);
-    return ((Width == 8 ? code : level(code)) - 128) * load(scales + input / kBlock * kPanel + column, 1)[0];
+    return ((Width == 8 ? code : level(code)) - kExcess) * load(scales + input / kBlock * kPanel + column, 1)[0];
   }
 };
 
-template <int Rows, int Vectors, int Width>
+template <int Rows, int Vectors, int Width, class Ahead>
 INLINE void tile(Rectangle x, const IntegerPanel<Width>& panel, Int depth, int column, Rectangle sums,
-                 Prefetch& prefetch) {
+                 Ahead& prefetch) {
   using Panel = IntegerPanel<Width>;
   for (Int block = 0; block < depth / Panel::kWords; ++block) {
     auto inputs = [&](int r) -> auto& { return reinterpret_cast<const typename Panel::Block*>(x[r])[block]; };
@@ -143,13 +164,15 @@ INLINE void tile(Rectangle x, const IntegerPanel<Width>& panel, Int depth, int c
     }
     UNROLL for (int word = 0; word < Panel::kWords; ++word) {
       prefetch.next(1);
-      UNROLL for (int half = 0; half < Panel::kHalves; ++half) {
-        Bits weights[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
-            panel.at(block * Panel::kWords + word, half, column + v * kLanes);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const int32_t* four = inputs(r).codes + (word * Panel::kHalves + half) * kInputWords;
-          UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = dot(sum[r][v], weights[v], four);
+      Bits low[Vectors], high[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        low[v] = panel.at(block * Panel::kWords + word, 0, column + v * kLanes);
+        high[v] = panel.at(block * Panel::kWords + word, 1, column + v * kLanes);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const int32_t* codes = inputs(r).codes + word * Panel::kHalves * Panel::kInputWords;
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sum[r][v] = Width == 8 ? dot(sum[r][v], low[v], codes) : dot(sum[r][v], low[v], high[v], codes);
         }
       }
     }

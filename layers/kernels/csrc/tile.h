@@ -43,9 +43,10 @@ struct Bfloat16Panel {
   using Inputs = FloatInputs;
   static constexpr int kSteps = 2;
   const Bfloat16* values;
+  Int stride = kPanel;
 
   INLINE Vec at(Int k, int step, int column) const {
-    Bits words = load_lanes<Bits>(values + k * kPanel + 2 * column);
+    Bits words = load_lanes<Bits>(values + k * stride + 2 * column);
     return Vec(step ? words & 0xffff0000 : words << 16);
   }
 };
@@ -71,6 +72,12 @@ struct Prefetch {
     fetch(address), fetch(address + 64);
     address += pace * depths;
   }
+  INLINE Prefetch shared_by(int passes) const { return {address, pace / passes}; }
+};
+
+struct NoPrefetch {
+  INLINE void next(int) {}
+  INLINE NoPrefetch shared_by(int) const { return {}; }
 };
 
 struct Rectangle {
@@ -81,8 +88,8 @@ struct Rectangle {
   Rectangle from(Int row, Int column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
-template <int Rows, int Vectors, class Panel>
-INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectangle sums, Prefetch& prefetch) {
+template <int Rows, int Vectors, class Panel, class Ahead>
+INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectangle sums, Ahead& prefetch) {
   Vec sum[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = load(sums[r] + column + v * kLanes);
@@ -114,13 +121,13 @@ constexpr int tile_vectors(int rows) {
 }
 
 // Up to kTileRows rows, across the whole panel.
-template <int Rows = kTileRows, class Panel>
-void multiply_few(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums, Prefetch prefetch) {
+template <int Rows = kTileRows, class Panel, class Ahead>
+void multiply_few(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums, Ahead prefetch) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return multiply_few<Rows - 1>(rows, x, panel, depth, sums, prefetch);
   }
   constexpr int kVectors = tile_vectors(Rows);
-  prefetch.pace /= kPanelVectors / kVectors;
+  prefetch = prefetch.shared_by(kPanelVectors / kVectors);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     tile<Rows, kVectors>(x, panel, depth, column, sums, prefetch);
   }
@@ -139,8 +146,8 @@ INLINE void each_tile(Int rows, Int depth, Prefetch prefetch, const Body& body) 
 
 template <class Panel>
 void multiply(Int rows, Rectangle x, Panel panel, Int depth, Rectangle sums) {
-  each_tile(rows, depth, {uintptr_t(x.values)}, [&](Int row, Int count, Prefetch prefetch) {
-    multiply_few(count, x.from(row), panel, depth, sums.from(row), prefetch);
+  each_tile(rows, depth, {}, [&](Int row, Int count, Prefetch) {
+    multiply_few(count, x.from(row), panel, depth, sums.from(row), NoPrefetch{});
   });
 }
 
