@@ -71,10 +71,10 @@ template <class T, bool Paired>
 class Attention {
  public:
   explicit Attention(const Call& call)
-      : q_(call.in[0]), keys_(call.in[1]), values_(call.in[2]), table_(call.in[3]), rows_(call.in + 4),
-        sinks_(call.in[8]), out_(call.out[0]), kv_heads_(call.settings[0]), value_offset_(call.settings[1]),
-        window_(call.settings[2]), scale_(call.settings[3]), causal_(call.settings[4]), group_(q_[1] / kv_heads_),
-        stride_(Partial::stride(out_[2])) {}
+      : q_(call.in[0]), table_(call.in[3]), rows_(call.in + 4), sinks_(call.in[8]), out_(call.out[0]),
+        kv_heads_(call.settings[0]), window_(call.settings[2]), scale_(call.settings[3]), causal_(call.settings[4]),
+        group_(q_[1] / kv_heads_), stride_(Partial::stride(out_[2])), capacity_(table_[1] * call.in[1][1]),
+        keys_(call.in[1], kv_heads_, q_[2], 0), values_(call.in[2], kv_heads_, out_[2], call.settings[1]) {}
 
   void run() const {
     std::vector<Run> runs;
@@ -120,7 +120,7 @@ class Attention {
   Int end_of(const Row& row, Int token) const { return row.start + (causal_ ? token + 1 : row.count); }
 
   Run cut(Int index, const Row& row, Int kv_head, Int first, Int count) const {
-    Int oldest = row.start + row.count - table_[1] * keys_[1], end = end_of(row, (first + count - 1) / group_);
+    Int oldest = row.start + row.count - capacity_, end = end_of(row, (first + count - 1) / group_);
     return {index, row, kv_head, first, count, std::min(std::max(begin_of(row, first / group_), oldest), end), end};
   }
 
@@ -179,14 +179,20 @@ class Attention {
     return sum_lanes(zeros) == 0;
   }
 
+  // bfloat16 keys are transposed in pairs, which is half the work, whether or not they are multiplied so.
+  static auto key_panel(const float* keys) {
+    if constexpr (Paired || !std::is_same_v<T, Bfloat16>) return Panel{keys, kKeyBlock};
+    else return Bfloat16Panel{reinterpret_cast<const Bfloat16*>(keys), kKeyBlock};
+  }
+
   void attend(const Run& run, Int segment, const Partial& part) const {
     static thread_local Scratch scratch;
     Int count = run.count, key_size = q_[2], value_size = out_[2];
     Int key_stride = round_up(key_size, 32) + 16, value_stride = round_up(value_size, kPanel) + 16;
     Rectangle queries{scratch.reserve((count + kKeyBlock) * (key_stride + kKeyBlock) + kKeyBlock * value_stride),
                       key_stride};
-    Rectangle scores{queries[count], kKeyBlock}, values{scores[count], value_stride},
-        keys{values[kKeyBlock], kKeyBlock};
+    Rectangle scores{queries[count], kKeyBlock}, values{scores[count], value_stride};
+    float* keys = values[kKeyBlock];  // [channel, key]
     Int begins[kQueryBlock], ends[kQueryBlock];
     for (Int i = 0; i < count; ++i) {
       const float* query = q_.floats() + place_of(run, i) * key_size;
@@ -196,28 +202,22 @@ class Attention {
     }
     part.clear(count);
 
-    auto channels = [&](const Array& pool, Int size, Int offset) {
-      return Channels<T, Paired>{pool.as<T>() + run.kv_head * (pool[2] / kv_heads_), pool[2], size, offset,
-                                 pool[2] / kv_heads_};
-    };
-    auto head_keys = channels(keys_, key_size, 0), head_values = channels(values_, value_size, value_offset_);
-    PageTable pages{table_.ints() + run.index * table_[1], table_[1], keys_[1], keys_[0]};
+    PageTable table{table_.ints() + run.index * table_[1], table_[1]};
     Int first = std::max(run.begin / kKeyBlock * kKeyBlock, segment * kSegment);
     Int end = std::min(run.end, (segment + 1) * kSegment);
-    Entries entries, next;
-    pages.locate(first, run.begin, end, next);
-    for (Int key = 0; key < kKeyBlock; ++key) head_keys.prefetch(next[key]), head_values.prefetch(next[key]);
+    auto locate = [&](const auto& pool, Int block) { return pool.locate(table, run.kv_head, block, run.begin, end); };
+    auto next_keys = locate(keys_, first), next_values = locate(values_, first);
+    keys_.prefetch(next_keys), values_.prefetch(next_values);
     for (Int block = first; block < end; block += kKeyBlock) {
       auto within = [&](Int position) { return int(std::clamp<Int>(position - block, 0, kKeyBlock)); };
       Int used = within(end), skipped = std::upper_bound(ends, ends + count, block) - ends;  // those see none of it
-      std::copy_n(next, kKeyBlock, entries);
-      pages.locate(block + kKeyBlock, run.begin, end, next);
+      auto own_keys = std::exchange(next_keys, locate(keys_, block + kKeyBlock));
+      auto own_values = std::exchange(next_values, locate(values_, block + kKeyBlock));
 
-      head_keys.gather_transposed(entries, next, keys);
+      keys_.gather_transposed(own_keys, next_keys, keys);
       std::fill(scores[skipped], scores[count], 0.f);
       for (Int key = 0; key < used; key += kPanel) {
-        Panel panel{keys[0] + key, kKeyBlock};
-        multiply(count - skipped, queries.from(skipped), panel, ceil_div(key_size, kPerWord),
+        multiply(count - skipped, queries.from(skipped), key_panel(keys + key), ceil_div(key_size, kPerWord),
                  scores.from(skipped, key));
       }
       for (Int i = skipped; i < count; ++i) {
@@ -226,32 +226,43 @@ class Attention {
         if constexpr (Paired) Panel::Inputs::prepare(scores[i], kKeyBlock, 0, scores[i]);
       }
 
+      bool alike = within(ends[skipped]) == used && within(begins[count - 1]) <= within(run.begin);
+      if constexpr (!Paired) {
+        if (alike && count <= kTileRows && value_size % kPanel == 0) {  // too few queries to repay a copy
+          for (Int c = 0; c < value_size; c += kPanel) {
+            typename Channels<T>::Panel panel{values_, own_values, next_values, c};
+            multiply(count - skipped, scores.from(skipped), panel, used, part.sums.from(skipped, c));
+          }
+          continue;
+        }
+      }
       auto add_values = [&](Int i, Int rows) {
         for (Int c = 0; c < value_size; c += kPanel) {
           multiply(rows, scores.from(i), Panel{values[0] + c, value_stride}, ceil_div(used, kPerWord),
                    part.sums.from(i, c));
         }
       };
-      head_values.gather(entries, next, values);
+      values_.gather(own_values, next_values, values);
       // A weight of 0 hides a value only if that is finite. Otherwise each query takes just the keys that it sees.
-      bool alike = within(ends[skipped]) == used && within(begins[count - 1]) <= within(run.begin);
       if (alike || all_finite(values, ceil_div(used, kPerWord), value_size)) {
         add_values(skipped, count - skipped);
         continue;
       }
       for (Int i = skipped; i < count; ++i) {
-        pages.locate(block, std::max(begins[i], run.begin), ends[i], entries);
-        head_values.gather(entries, next, values);
+        own_values = values_.locate(table, run.kv_head, block, std::max(begins[i], run.begin), ends[i]);
+        values_.gather(own_values, next_values, values);
         add_values(i, 1);
       }
     }
   }
 
-  const Array &q_, &keys_, &values_, &table_, *rows_, &sinks_, &out_;
-  const Int kv_heads_, value_offset_, window_;
+  const Array &q_, &table_, *rows_, &sinks_, &out_;
+  const Int kv_heads_, window_;
   const float scale_;
   const bool causal_;
-  const Int group_, stride_;
+  const Int group_, stride_, capacity_;
+  const Channels<T, std::is_same_v<T, Bfloat16>> keys_;
+  const Channels<T, Paired> values_;
 };
 
 inline void attend(const Call& call) {

@@ -70,10 +70,11 @@ inline void combine(const Call& call) {
 }
 
 template <class T>
-void select_keys_as(const Call& call, const T* pool) {
+void select_keys_as(const Call& call, const T*) {
   const Array &q = call.in[0], &weights = call.in[1], &keys = call.in[2], &table = call.in[3], &positions = call.in[5];
   const Array& out = call.out[0];
   Int heads = q[1], size = q[2];
+  Channels<T> pool(keys, 1, size, 0);
   parallel(q[0], q.size() * kKeyBlock, [&](Int token) {
     int32_t* selected = out.ints() + token * out[1];
     std::fill_n(selected, out[1], -1);
@@ -84,12 +85,10 @@ void select_keys_as(const Call& call, const T* pool) {
     Rectangle dots{scratch.reserve((heads + round_up(size, kLanes) + 1) * kKeyBlock + end), kKeyBlock};
     Rectangle block_keys = dots.from(heads), queries{q.floats() + token * heads * size, size};
     float* scores = block_keys[round_up(size, kLanes)];
-    PageTable pages{table.ints() + row * table[1], table[1], keys[1], keys[0]};
     std::fill_n(scores, end, 0.f);
     for (Int block = 0; block < end && end > out[1]; block += kKeyBlock) {  // with room for all, scores do not matter
-      Int entries[kKeyBlock];
-      pages.locate(block, 0, end, entries);
-      Channels<T>{pool, keys[2], size}.gather_transposed(entries, entries, block_keys);
+      auto records = pool.locate({table.ints() + row * table[1], table[1]}, 0, block, 0, end);
+      pool.gather_transposed(records, records, block_keys[0]);
       std::fill(dots[0], dots[heads], 0.f);
       for (Int key = 0; key < kKeyBlock; key += kPanel) {
         multiply(heads, queries, PlainPanel<float>{block_keys[0] + key, kKeyBlock}, size, dots.from(0, key));

@@ -18,27 +18,28 @@ INLINE std::pair<Bits, Bits> threefry(uint32_t key0, uint32_t key1, Bits counter
   return {a, b};
 }
 
-// The least gap below the best logit whose tokens weigh `target` or more.
+// The least gap below the best logit whose tokens weigh `target` or more, or else `high`.
 template <class Weight>
-float least_gap(const float* gaps, Int size, float target, const Weight& weight) {
-  auto up_to = [&](float gap) {
-    return sum_over(size, [&](Int i, Int) { return select(load(gaps + i) <= gap, weight(i), Vec{}); });
-  };
-  // A few passes over everything bracket it. Few tokens lie within the bracket, so the exact search is short.
-  float low = -1, high = INFINITY, below = 0;
-  for (int pass = 0; pass < 7; ++pass) {
-    float middle = high < INFINITY ? (std::max(low, 0.f) + high) / 2 : std::max(2 * low, 4.f), total = up_to(middle);
-    if (total >= target) high = middle;
-    else low = middle, below = total;
+float least_gap(const float* gaps, Int size, float high, float target, const Weight& weight) {
+  // Some scattered tokens bracket it, the best first since that is often enough. Few lie within the bracket, so the
+  // exact search is short.
+  constexpr int kPivots = 64;
+  float pivots[kPivots], low = -1, below = 0;
+  for (uint32_t i = 0; i < kPivots; ++i) pivots[i] = std::min(high, gaps[(i + 1) * 0x9e3779b9 * size >> 32]);
+  std::sort(pivots, pivots + kPivots);
+  for (int first = 0, last = kPivots, at = 0; first < last && pivots[first] < high; at = (first + last) / 2) {
+    float total = sum_over(size, [&](Int i, Int) { return select(load(gaps + i) <= pivots[at], weight(i), Vec{}); });
+    if (total >= target) high = pivots[at], last = at;
+    else low = pivots[at], below = total, first = at + 1;
   }
   static thread_local Scratch scratch;
-  float *near = scratch.reserve(2 * size + kLanes), *weights = near + size;
+  float *near = scratch.reserve(2 * (size + kLanes)), *weights = near + size + kLanes;
   Int count = 0;
   each_vector(size, [&](Int i, auto lanes) {
-    Vec gap = load(gaps + i), own = weight(i);
-    Ints inside = (gap > low) & (gap <= high) & (lane_ids() < int(lanes));
+    Ints inside = (load(gaps + i) > low) & (load(gaps + i) < high) & (lane_ids() < int(lanes));
     if (!any(inside)) return;
-    for (int lane = 0; lane < lanes; ++lane) near[count] = gap[lane], weights[count] = own[lane], count -= inside[lane];
+    store_chosen(weights + count, weight(i), inside);
+    count += store_chosen(near + count, load(gaps + i), inside);
   });
   int32_t least = 0, most = Ints(splat(high))[0];  // gaps order like their bits
   while (least < most) {
@@ -95,14 +96,14 @@ inline void draw(const Call& call) {
 
     float *gaps = scores, cutoff = INFINITY;
     each_vector(vocab, [&](Int i, auto) { store(gaps + i, top - load(scores + i)); });
-    if (top_k > 0 && top_k < vocab) cutoff = least_gap(gaps, vocab, top_k, [](Int) { return splat(1); });
+    if (top_k > 0 && top_k < vocab) cutoff = least_gap(gaps, vocab, cutoff, top_k, [](Int) { return splat(1); });
     if (top_p < 1) {
       float total = sum_over(vocab, [&](Int i, Int) {
         Ints kept = load(gaps + i) <= cutoff;
         Vec weight = any(kept) ? select(kept, exp(-load(gaps + i) / temperature), Vec{}) : Vec{};
         return store(weights + i, weight), weight;
       });
-      cutoff = std::min(cutoff, least_gap(gaps, vocab, top_p * total, [&](Int i) { return load(weights + i); }));
+      cutoff = least_gap(gaps, vocab, cutoff, top_p * total, [&](Int i) { return load(weights + i); });
     }
     if (min_p > 0) cutoff = std::min(cutoff, -std::log(min_p) * temperature);
 

@@ -1,6 +1,8 @@
 // Pools of keys and values: writing to them, and reading blocks of them through page tables.
 #pragma once
 
+#include <array>
+
 #include "pool.h"
 #include "tile.h"
 
@@ -68,83 +70,113 @@ inline void copy_pages(const Call& call) {
 
 // Keys are taken in blocks that start at multiples of this position, wherever they are stored.
 constexpr int kKeyBlock = 64;
-using Entries = Int[kKeyBlock];
 
-// Finds a row's positions in a pool.
+// The pages of one row.
 struct PageTable {
   const int32_t* pages;
-  Int width, page_size, pool_pages;
-
-  // The entries of one block. -1 marks a position outside [begin, end), or on a page that does not exist.
-  void locate(Int block, Int begin, Int end, Entries& entries) const {
-    Int column = block / page_size % width, offset = block % page_size;
-    for (Int key = 0; key < kKeyBlock; ++key) {
-      Int page = pages[column];
-      bool found = block + key >= begin && block + key < end && page >= 0 && page < pool_pages;
-      entries[key] = found ? page * page_size + offset : -1;
-      if (++offset == page_size) offset = 0, column = column + 1 == width ? 0 : column + 1;
-    }
-  }
+  Int width;
 };
 
-// Some channels of one head's record in each entry of a pool.
+// Some channels of each head's record in a pool.
 template <class T, bool Paired = false>
-struct Channels {
+class Channels {
+ public:
+  using Records = std::array<const T*, kKeyBlock>;
   static constexpr int kPerWord = Paired ? 2 : 1;  // paired values stay bfloat16, two to a float's place
-  const T* record;
-  Int stride, size, offset = 0, record_width = 0;
 
-  INLINE Vec at(Int entry, Int i, Int count) const {
-    if (entry < 0) return Vec{};
-    const T* from = record + entry * stride + offset;
+  Channels(const Array& pool, Int heads, Int size, Int offset)
+      : pool_(pool), size_(size), offset_(offset), width_(pool[2] / heads), scales_(width_ / (kGroup + 1) * kGroup),
+        blank_(width_, T{kCoded ? 128 : 0}) {}
+
+  // One block's records. A position outside [begin, end), or on a page that does not exist, gets a record of zeros,
+  // so that stale values cannot reach a sum.
+  Records locate(PageTable table, Int head, Int block, Int begin, Int end) const {
+    Records records;
+    records.fill(blank_.data());
+    Int page_size = pool_[1], stride = pool_[2], key = std::max<Int>(begin - block, 0);
+    Int last = std::min<Int>(end - block, kKeyBlock);
+    Int column = (block + key) / page_size % table.width, offset = (block + key) % page_size;
+    for (; key < last; key += page_size - offset, offset = 0, column = column + 1 == table.width ? 0 : column + 1) {
+      Int page = table.pages[column], count = std::min(page_size - offset, last - key);
+      if (page < 0 || page >= pool_[0]) continue;
+      const T* first = pool_.as<T>() + (page * page_size + offset) * stride + head * width_;
+      for (Int i = 0; i < count; ++i) records[key + i] = first + i * stride;
+    }
+    return records;
+  }
+
+  // `count` words of a record, from word i.
+  INLINE Vec at(const T* record, Int i, Int count) const {
+    const T* from = record + offset_ + i * kPerWord;
     if constexpr (Paired) {
-      return load_pairs(from + 2 * i, std::min<Int>(size - 2 * i, 2 * kLanes));
-    } else if constexpr (std::is_same_v<T, uint8_t>) {
-      const T* scales = record + entry * stride + record_width / (kGroup + 1) * kGroup;
-      if (count == kLanes && offset % kLanes == 0) {
-        return __builtin_convertvector(Ints(load_bytes(from + i)) - 128, Vec) *
-               group_scale(scales[(offset + i) / kGroup]);
+      if (count == kLanes && 2 * (i + kLanes) <= size_) return load_lanes<Vec>(from);
+      Vec part{};
+      return std::memcpy(&part, from, 2 * (size_ - 2 * i)), part;
+    } else if constexpr (kCoded) {
+      auto scale = [&](Int lane) { return group_scale(record[scales_ + (offset_ + i + lane) / kGroup]); };
+      if (count == kLanes && offset_ % kLanes == 0) {
+        return __builtin_convertvector(Ints(load_bytes(from)) - 128, Vec) * scale(0);
       }
       Vec values{};
-      for (int lane = 0; lane < count; ++lane) {
-        values[lane] = (from[i + lane] - 128) * group_scale(scales[(offset + i + lane) / kGroup]);
-      }
+      for (int lane = 0; lane < count; ++lane) values[lane] = (from[lane] - 128) * scale(lane);
       return values;
     } else {
-      return load(from + i, count);
+      return load(from, count);
     }
   }
 
-  INLINE void prefetch(Int entry) const {
-    if (entry >= 0) fetch(record + entry * stride + offset, size * sizeof(T));
+  // Fetches the cache line that begins at word i of a record, if one does.
+  INLINE void prefetch(const T* record, Int i) const {
+    if (i * kPerWord * sizeof(T) % 64 == 0) fetch(uintptr_t(record + offset_ + i * kPerWord));
   }
 
-  // to[key, channel], with zeros for the missing, so that stale values cannot reach a sum. Fetches the `next`
-  // meanwhile.
-  void gather(const Entries& entries, const Entries& next, Rectangle to) const {
+  void prefetch(const Records& records) const {
+    for (const T* record : records) fetch(record + offset_, size_ * sizeof(T));
+  }
+
+  // to[key, channel]. Fetches the `next` meanwhile.
+  void gather(const Records& records, const Records& next, Rectangle to) const {
     for (Int key = 0; key < kKeyBlock; key += kPerWord) {
-      UNROLL for (int step = 0; step < kPerWord; ++step) prefetch(next[key + step]);
-      each_vector(ceil_div(size, kPerWord), [&](Int i, auto count) {
-        if constexpr (Paired)
-          store_zipped(to[key / 2] + 2 * i, at(entries[key], i, count), at(entries[key + 1], i, count));
-        else
-          store(to[key] + i, at(entries[key], i, count));
+      each_vector(ceil_div(size_, kPerWord), [&](Int i, auto count) {
+        UNROLL for (int step = 0; step < kPerWord; ++step) prefetch(next[key + step], i);
+        Vec words = at(records[key], i, count);
+        if constexpr (Paired) store_zipped(to[key / 2] + 2 * i, words, at(records[key + 1], i, count));
+        else store(to[key] + i, words);
       });
     }
   }
 
   // to[channel, key]
-  void gather_transposed(const Entries& entries, const Entries& next, Rectangle to) const {
+  void gather_transposed(const Records& records, const Records& next, float* to) const {
     for (Int key = 0; key < kKeyBlock; key += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) prefetch(next[key + lane]);
-      each_vector(ceil_div(size, kPerWord), [&](Int i, auto count) {
+      each_vector(ceil_div(size_, kPerWord), [&](Int i, auto count) {
         Vec square[kLanes];
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] = at(entries[key + lane], i, count);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) prefetch(next[key + lane], i);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] = at(records[key + lane], i, count);
         transpose(square);
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) store(to[i + lane] + key, square[lane]);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) store(to + (i + lane) * kKeyBlock + key, square[lane]);
       });
     }
   }
+
+  // The channels from `first` on as a panel, read where they lie. Fetches the `next` meanwhile.
+  struct Panel {
+    static constexpr int kSteps = 1;
+    const Channels& channels;
+    const Records &records, &next;
+    Int first;
+
+    INLINE Vec at(Int key, int, int column) const {
+      channels.prefetch(next[key] + first, column);
+      return channels.at(records[key], first + column, kLanes);
+    }
+  };
+
+ private:
+  static constexpr bool kCoded = std::is_same_v<T, uint8_t>;
+  const Array& pool_;
+  const Int size_, offset_, width_, scales_;
+  const std::vector<T> blank_;
 };
 
 }  // namespace scanfold

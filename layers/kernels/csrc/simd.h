@@ -153,9 +153,6 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
 // bfloat16 values can stay as they are, two in each lane, where an instruction multiplies such pairs.
 #if defined(X86) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
-INLINE Vec load_pairs(const Bfloat16* from, Int count) {
-  return Vec(_mm512_maskz_loadu_epi16((1ull << count) - 1, from));
-}
 INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
 INLINE Vec fma_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 // Two vectors of pairs, each of one value from `a` and one from `b`.
@@ -167,7 +164,7 @@ INLINE void store_zipped(float* to, Vec a, Vec b) {
 }
 #else
 constexpr bool kHasPairs = false;
-Vec load_pairs(const Bfloat16*, Int), to_pairs(Vec, Vec), fma_pairs(Vec, Vec, Vec);  // never called
+Vec to_pairs(Vec, Vec), fma_pairs(Vec, Vec, Vec);  // never called
 void store_zipped(float*, Vec, Vec);
 #endif
 
@@ -222,6 +219,18 @@ INLINE bool any(Ints mask) {
   return _mm256_movemask_ps(Vec(mask));
 #else
   return max_lanes(Vec(mask & 0x3f800000)) > 0;
+#endif
+}
+
+// Stores the chosen lanes side by side, and returns how many. There must be room for a whole vector.
+INLINE int store_chosen(float* to, Vec value, Ints chosen) {
+#if defined(X86) && SCANFOLD_LANES == 16
+  __mmask16 mask = _mm512_movepi32_mask(X86Ints(chosen));
+  return store(to, _mm512_maskz_compress_ps(mask, value)), __builtin_popcount(mask);
+#else
+  int count = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) to[count] = value[lane], count -= chosen[lane];
+  return count;
 #endif
 }
 
