@@ -136,9 +136,9 @@ def advance(
     `rows.slot` names rows of the state, and `rows.start` is their lengths. Unless the pool has a fixed size, there
     must be one row, or all of them as `Rows.dense` has them.
 
-    The last `drafts [rows]` tokens of a row,
-    up to `state.drafts`, stay unsettled until its next step, and until then `roll_back` can forget them.
-    With `keep_pages` the pages already hold these tokens. Without `allocate` the caller has filled in the table.
+    The last `drafts [rows]` tokens of a row, up to `state.drafts`, stay unsettled until its next step, and until then
+    `roll_back` can forget them. With `keep_pages` the pages already hold these tokens. Without `allocate` the caller
+    has filled in the table.
     """
     check_made_for(model, state)
     state, rows = _admit(state, tokens, rows, allocate and not keep_pages)
