@@ -62,6 +62,15 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// `fma` in place. Left to itself, GCC moves a tile's sums from register to register.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(X86)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 INLINE Ints lane_ids() {
   Ints ids{};
   UNROLL for (int lane = 0; lane < kLanes; ++lane) ids[lane] = lane;
@@ -154,7 +163,7 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
 #if defined(X86) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
 INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
-INLINE Vec fma_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
+INLINE void add_pairs(Vec& sum, Vec a, Vec b) { sum = _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 // Two vectors of pairs, each of one value from `a` and one from `b`.
 INLINE void store_zipped(float* to, Vec a, Vec b) {
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -164,8 +173,8 @@ INLINE void store_zipped(float* to, Vec a, Vec b) {
 }
 #else
 constexpr bool kHasPairs = false;
-Vec to_pairs(Vec, Vec), fma_pairs(Vec, Vec, Vec);  // never called
-void store_zipped(float*, Vec, Vec);
+Vec to_pairs(Vec, Vec);  // never called
+void add_pairs(Vec&, Vec, Vec), store_zipped(float*, Vec, Vec);
 #endif
 
 // Calls body(pointer) with the array's data as its own float type.

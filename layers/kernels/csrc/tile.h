@@ -94,16 +94,18 @@ INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectang
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = load(sums[r] + column + v * kLanes);
   }
+  const float* inputs[Rows];  // from x itself GCC makes a pointer for each step too, and runs out of registers
+  UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = x[r];
   for (Int k = 0; k < depth; k += Panel::kSteps) {
     prefetch.next(Panel::kSteps);
     UNROLL for (int step = 0; step < Panel::kSteps; ++step) {
       Vec weights[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = panel.at(k, step, column + v * kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        Vec value = splat(x[r][k + step]);
+        Vec value = splat(inputs[r][k + step]);
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          if constexpr (std::is_same_v<Panel, PairPanel>) sum[r][v] = fma_pairs(value, weights[v], sum[r][v]);
-          else sum[r][v] = fma(value, weights[v], sum[r][v]);
+          if constexpr (std::is_same_v<Panel, PairPanel>) add_pairs(sum[r][v], value, weights[v]);
+          else add_product(sum[r][v], value, weights[v]);
         }
       }
     }
