@@ -58,9 +58,10 @@ def generate(model, state, _):
     return sf.generate(model, state, sampling=sf.Sampling(seed=0))
 
 
-def compile_step(mesh, kernels, name, phase, quantize):
+def compile_step(mesh, kernels, name, phase, quantize, kv_dtype):
     (layers, wanted), (rows, width, max_len) = MODELS[name], SHAPES[phase]
     model = outline(PUBLISHED_SIZES[name][1] | dict(num_hidden_layers=layers), "bfloat16", kernels, quantize=quantize)
+    model = model.replace(kv_dtype=kv_dtype)
     state = jax.eval_shape(lambda model: sf.init_state(model, rows, max_len), model)
     arguments = model, state, np.zeros((rows, width), np.int32)
     placed = jax.tree.map(
@@ -76,7 +77,7 @@ def compile_step(mesh, kernels, name, phase, quantize):
     products = re.findall(r"stablehlo\.dot_general.*: \((.*)\) ->", lowered.as_text())
     assert (products or kernels.exact or quantize) and all(types.count("xbf16>") == 2 for types in products), products
     pool = min(
-        x.pool.size * 2
+        x.pool.size * x.pool.dtype.itemsize
         for x in jax.tree.leaves(state.layers, lambda x: isinstance(x, sf.cache.Paged))
         if isinstance(x, sf.cache.Paged)
     )
@@ -94,6 +95,7 @@ def main():
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(MODELS)}")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--kv-dtype", choices=["int8"])
     args = parser.parse_intermixed_args()
     if args.target in GPUS:
         devices = topologies.get_topology_desc(
@@ -104,7 +106,7 @@ def main():
     kernels = PallasKernels("gpu" if args.target in GPUS else "tpu", args.exact)
     for name in args.models or MODELS:
         for phase in SHAPES:
-            compile_step(jax.sharding.Mesh(devices[:1], ("x",)), kernels, name, phase, args.quantize)
+            compile_step(jax.sharding.Mesh(devices[:1], ("x",)), kernels, name, phase, args.quantize, args.kv_dtype)
 
 
 if __name__ == "__main__":

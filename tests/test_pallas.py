@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import scanfold as sf
-from scanfold.cache import Error, checks
+from scanfold.cache import Error, Rows, checks
 from scanfold.engine.models import verify
 from scanfold.layers import kernels as choice
 from scanfold.layers.conformance import check_mixer
 from scanfold.layers.kernels.pallas import KERNELS, PallasKernels, gpu
+from scanfold.layers.kernels.reference.attention import Reading
 from tests import tiny
 from tests.support import EMBED, EXACT, GREEDY, MIXERS, PALLAS, assemble, assert_close, assert_same_bits, ids, unless
 from tests.test_families import token_by_token, whole
@@ -95,6 +96,16 @@ def test_every_kernel_lowers(folder_of, platform, kind, exact):
     assert set(re.findall(r"scanfold_(\w+)", programs)) == {"attend", "delta_rule", "matmul", *["norm"] * exact}
 
 
+@pytest.mark.parametrize(("gibibytes", "in_kernel"), [(1, True), (3, False), (5, True)])
+def test_8_bit_records_go_to_the_gpu_kernel_unless_its_offsets_would_overflow(gibibytes, in_kernel):
+    pool, rows = jax.ShapeDtypeStruct((gibibytes * 2**30 // 544, 16, 34), np.uint8), Rows.dense(ids(0, 1), ids(0, 1), 1)
+
+    def attend(q, pool):
+        return PALLAS[0].attend(q, pool, pool, ids(0, 1, 4), rows, None, reading=Reading(1, 16, 1.0, 16))
+
+    assert ("pallas_call" in str(jax.make_jaxpr(attend)(np.ones((1, 2, 16), "f"), pool))) == in_kernel
+
+
 def test_without_triton_a_gpu_kernel_says_what_to_install(monkeypatch):
     monkeypatch.setattr(gpu, "triton", None)
     with pytest.raises(ValueError, match="pip install"):
@@ -165,3 +176,11 @@ def test_on_a_device_load_checks_its_kernels(folder_of, monkeypatch, kernels, ex
 @pytest.mark.full
 def test_sound_kernels_pass_their_checks():
     assert verify.verify(sf.prepare(assemble(MIXERS), "bfloat16", kernels=EXACT[0])) == dict.fromkeys(KERNELS)
+
+
+@pytest.mark.full
+def test_the_check_reads_8_bit_records_if_the_model_does(monkeypatch):
+    monkeypatch.setattr(verify, "WIDTHS", (1,))
+    monkeypatch.setattr(gpu, "values_of", lambda *records, real=gpu.values_of: 2 * real(*records))
+    model = sf.prepare(assemble({"window": MIXERS["window"]}), kernels=PALLAS[0], kv_dtype="int8")
+    assert "differs from its twin" in verify.verify(model)["attend"]

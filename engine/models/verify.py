@@ -39,7 +39,7 @@ class Comparing(PallasKernels):
 def _errors(model: Model, names: tuple[str, ...]) -> dict[str, Array]:
     chosen: Any = model.kernels
     kernels = Comparing(chosen.platform, chosen.exact, chosen.interpret, frozenset(KERNELS) - set(names))
-    model, size = with_kernels(model, kernels), Size(2, 1024, 128, 16, 0, model.dtype)
+    model, size = with_kernels(model, kernels), Size(2, 1024, 128, 16, 0, model.dtype, bool(model.kv_dtype))
     states, placement = model.init_layers(size)
 
     def run(model: Model, states: Any) -> dict[str, Array]:

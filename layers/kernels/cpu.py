@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Rows
-from scanfold.cache.records import GROUP
+from scanfold.cache.records import codes_in
 from scanfold.layers.kernels import library
 from scanfold.layers.kernels.matrix import PANEL, Matrix, word_steps
 from scanfold.layers.kernels.plain import Kernels
@@ -75,7 +75,7 @@ def panels(weight: Matrix, *groups: int | None) -> tuple[Array, Array | None]:
 def channels_in(pool: Array, heads: int) -> int:
     """How many each head's record holds."""
     width = pool.shape[-1] // heads
-    return width // (GROUP + 1) * GROUP if pool.dtype == jnp.uint8 else width
+    return codes_in(width) if pool.dtype == jnp.uint8 else width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +171,7 @@ class NativeKernels(Kernels):
         self, q: Array, weights: Array, keys: Array, table: Array, row: Array, position: Array, *, count: int
     ) -> Array:
         require(keys.size > 0 and table.size > 0 and q.shape[-1] <= keys.shape[-1], "too small a pool or table")
+        require(q.shape[1] > 0, "no heads")
         tokens = checked(q, None, None, None), checked(weights, *q.shape[:2])
         cache = checked(keys, None, None, None, dtypes=FLOATS), ints(table, None, None)
         operands = *tokens, *cache, ints(row, len(q)), ints(position, len(q))
@@ -263,6 +264,7 @@ class NativeKernels(Kernels):
     @twin_of(Kernels.draw)
     def draw(self, logits: Array, history: Array, lengths: Array, streams: Array, options: Options) -> Array:
         rows = len(logits)
+        require(logits.shape[-1] > 0, "no vocabulary")
         *scalars, bias_ids, bias_values = options
         operands = (
             checked(logits, rows, None),

@@ -81,7 +81,8 @@ class PallasKernels(AcceleratorKernels):
         return getattr(self, f"_{name}")(*arrays, **settings)
 
     def attend(self, *arrays: Any, **settings: Any) -> Array:  # type: ignore[override]
-        if arrays[1].dtype == jnp.uint8:  # the kernels fetch whole tiles of floats, so the twin decodes 8-bit records
+        # 8-bit records do not line up with a TPU's tiles.
+        if arrays[1].dtype == jnp.uint8 and (self.platform == "tpu" or gpu.offsets_overflow(arrays[1])):
             return PLAIN.attend(*arrays, **settings)
         return self.run("attend", *arrays, **settings)
 
@@ -129,9 +130,10 @@ class PallasKernels(AcceleratorKernels):
     ) -> Array:
         tokens, heads, _ = q.shape
         queries = rows.width * heads // reading.kv_heads
-        most = self._wrappers.most_queries(q.shape[-1] * pools[0].itemsize)
+        q = (q * reading.scale).astype(jnp.float32 if pools[0].dtype == jnp.uint8 else pools[0].dtype)
+        most = self._wrappers.most_queries(q.shape[-1] * q.itemsize)
         size = 16 if self.exact else min(power_of_two(queries), most)
-        tiles = Queries.cut((q * reading.scale).astype(pools[0].dtype), rows, reading, size)
+        tiles = Queries.cut(q, rows, reading, size)
         # Splitting pays only while the rows alone cannot fill the device.
         split = not self.exact and len(tiles.row) * reading.kv_heads < 256
         partial = self._wrappers.attend(tiles, pools, table, rows, reading, split, self.interpret)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from scanfold.cache.batch import Rows
+from scanfold.cache.records import GROUP, codes_in, values_of
 from scanfold.layers.kernels.pallas import maths
 from scanfold.layers.kernels.pallas.tiles import Queries, floats, pad_to, power_of_two
 from scanfold.layers.kernels.reference.attention import Reading
@@ -35,6 +36,11 @@ def call(name: str, body: Callable[..., None], results: Any, interpret: bool, **
     )
 
 
+def offsets_overflow(x: Array) -> bool:
+    """Pallas uses signed 32-bit offsets up to 4 GiB."""
+    return x.size > 2**31 and x.size * x.dtype.itemsize <= 2**32
+
+
 def most_queries(query_bytes: int) -> int:
     """In a tile. Their running sums must stay in registers."""
     return min(power_of_two(2**14 // query_bytes), 64)
@@ -52,7 +58,7 @@ def attend(
     tiles, kv_heads, size, key_size = queries.q.shape
     page_size, pieces, value_size = pools[0].shape[1], _pieces(key_size), power_of_two(reading.value_size)
     # A block of keys and values, twice over for the pipeline, must fit in shared memory.
-    block = min(max(power_of_two(2**14 // ((sum(pieces[-1]) + value_size) * pools[0].itemsize), 1), 16), 64)
+    block = min(max(power_of_two(2**14 // ((sum(pieces[-1]) + value_size) * queries.q.itemsize), 1), 16), 64)
     span = table.shape[1] * page_size
     needed = -(-span // LEAST_STRETCH)
     splits = min(needed, MOST_SPLITS) + bool(reading.window) if split and needed > 1 else 1
@@ -75,12 +81,19 @@ def attend(
             entry = jnp.where(real, page * page_size + key % page_size, 0)
 
             def load(pool: Any, first: int, count: int, last: int) -> Array:
-                channel = first + jnp.arange(count)
-                column = head * (pool.shape[1] // kv_heads) + (channel if first + count <= last else channel % last)
+                width, channel = pool.shape[1] // kv_heads, first + jnp.arange(count)
                 mask = real[:, None] & (channel < last)[None]
-                if not triton:  # the interpreter clamps its indices
-                    return jnp.where(mask, pool[entry[:, None], column[None]], 0)
-                return triton.load(pool.at[entry[:, None], column[None]], mask=mask, other=0)
+                channel = channel if first + count <= last else channel % last
+
+                def read(places: Array) -> Array:
+                    index = entry[:, None], head * width + places[None]
+                    if not triton:  # the interpreter clamps its indices
+                        return jnp.where(mask, pool[index], 0)
+                    return triton.load(pool.at[index], mask=mask, other=0)
+
+                if pool.dtype != jnp.uint8:
+                    return read(channel)
+                return jnp.where(mask, values_of(read(channel), read(codes_in(width) + channel // GROUP)), 0.0)
 
             keys, offset = [load(refs[0], *piece, key_size) for piece in pieces], reading.value_offset
             values = load(refs[len(pools) - 1], offset, value_size, offset + reading.value_size)
@@ -125,7 +138,7 @@ def matmul(x: Array, group: Array, weights: Sequence[Array], span: int, interpre
     """`x [tiles, halves, size, depth]` by matrix `group [tiles]` of `weights`: values and perhaps scales, in panels."""
     tiles, halves, size, depth = x.shape
     _, panels, _, panel = weights[0].shape
-    if weights[0].size > 2**31 and weights[0].size * weights[0].dtype.itemsize <= 2**32:
+    if offsets_overflow(weights[0]):
         raise NotImplementedError("Pallas's 32-bit offsets overflow on a stack of 2 to 4 GiB of bytes")
     step, strip = max(math.gcd(depth, 64), span), 32 if size <= 32 else 64
 
