@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 
 from scanfold.cache import Rows
+from scanfold.cache.records import record_width
 from scanfold.layers import Rope, Routing
-from scanfold.layers.kernels import AcceleratorKernels, Kernels, pallas
+from scanfold.layers.kernels import AcceleratorKernels, Kernels, library, pallas
 from scanfold.layers.kernels.matrix import PANEL, Matrix
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.storage import store
@@ -210,6 +212,23 @@ def test_attention(kernels, group, key_size, value_size, page, window, dtype):
         assert_close(out, oracle.attend(*qkv, window=window, sinks=sinks), tolerance)
 
 
+@natively
+@pytest.mark.parametrize("dtype", [*DTYPES, jnp.uint8])
+@pytest.mark.parametrize("key_size", [32, 7])
+def test_values_read_in_place_give_the_bits_of_a_copy(kernels, key_size, dtype):
+    """Few queries read whole panels of values where they lie, and many copy them first."""
+    q, k, v = normal(0, 150, 4, key_size), normal(1, 150, 2, key_size), normal(2, 150, 2, 64)
+    pool = kernels.write(np.zeros((10, 16, 2 * record_width(key_size + 64, dtype)), dtype), np.arange(150), (k, v))
+    reading = Reading(2, 64, key_size**-0.5, key_size, window=100)
+
+    def last(count):
+        rows = Rows.dense(np.array([count]), np.array([150 - count]), count)
+        return kernels.attend(q[-count:], pool, pool, np.arange(10)[None], rows, None, reading=reading)[-1]
+
+    assert_same_bits(last(1), last(150))
+    assert_close(last(1), oracle.attend(q[-1:], k, v, window=100)[0], 0.02)
+
+
 def test_a_gpu_splits_very_long_rows_in_longer_stretches():
     q, keys = [normal(0, 1, 2, 8)] * 2, [normal(1, 9000, 1, 8), normal(2, 700, 1, 8)]
     for out, *qk in zip(paged_attention(PALLAS[0], q, keys, keys, [1, 1], 16), q, keys, strict=True):
@@ -400,3 +419,18 @@ def test_several_threads_can_call_at_once():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda x: np.array(run(x, weight)), inputs))
     assert_same_bits(together, [run(x, weight) for x in inputs])
+
+
+def test_threads_follow_the_affinity_the_quota_and_the_variable(monkeypatch, tmp_path):
+    monkeypatch.delenv("SCANFOLD_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6, 8}, raising=False)
+    monkeypatch.setattr(library, "QUOTA", tmp_path / "cpu.max")
+    assert library.default_threads() == 5
+    for quota, threads in ("max", 5), (250000, 3), (900000, 5):
+        library.QUOTA.write_text(f"{quota} 100000\n")
+        assert library.default_threads() == threads
+    monkeypatch.setenv("SCANFOLD_THREADS", "7")
+    assert library.default_threads() == 7
+    monkeypatch.setenv("SCANFOLD_THREADS", "0")
+    with pytest.raises(ValueError, match="positive whole number"):
+        library.default_threads()

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import jax
 
+QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
 
 @functools.cache
 def _open(instruction_set: str) -> ctypes.CDLL | None:
@@ -32,8 +34,7 @@ def default_threads() -> int:
             raise ValueError(f"SCANFOLD_THREADS is {chosen!r}. Set it to a positive whole number, or unset it.")
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    quota, period = QUOTA.read_text().split() if QUOTA.exists() else ("max", "1")
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
