@@ -62,11 +62,11 @@ class PrefixCache(struct.PyTreeNode):
         """An empty cache for the rows of states like this one."""
         if snapshots < 1:
             raise ValueError(f"snapshots is {snapshots}. It must be at least 1.")
-        return cls(Radix.init(pages, state.page_size), *_blank_parts(state, pages, snapshots))
+        return cls(Radix.init(pages, state.page_size), *blank_parts(state, pages, snapshots))
 
 
 @jax.jit(static_argnums=(1, 2))
-def _blank_parts(state: State, pages: int, snapshots: int) -> tuple[list[Array], list[Array]]:
+def blank_parts(state: State, pages: int, snapshots: int) -> tuple[list[Array], list[Array]]:
     pools, slotted = split_parts(state)
     return placed_parts(state, blank_like(pools, pages), blank_like(slotted, snapshots))
 

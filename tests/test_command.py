@@ -42,6 +42,11 @@ def test_generate_prints_only_the_reply(run, chat_folder):
     )
     raw = tokenizer.decode(reply(chat_folder, tokenizer.encode("hi")))
     assert run("generate", chat_folder, "hi", "--raw", *options).stdout_bytes.decode() == raw + "\n"
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    briefly = tokenizer.decode(reply(chat_folder, tokenizer.chat(chat)))
+    assert run("generate", chat_folder, "hi", "--system", "Be brief.", *options).stdout_bytes.decode() == briefly + "\n"
+    for words in ("generate", chat_folder, "hi"), ("batch", chat_folder, __file__, "out"):
+        assert "--system needs the chat template" in run(*words, "--system", "Be brief.", "--raw").stderr
 
 
 def test_chat_reuses_its_state_and_ctrl_c_stops_only_a_reply(run, chat_folder, monkeypatch):

@@ -7,11 +7,32 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import scanfold as sf
+from scanfold.engine.fingerprint import fingerprint
 from tests.servers import scripted, serving
+from tests.support import GREEDY, assert_close
 
 SEEDED = "--seed", 3, "--max-new-tokens", 20
+IN_PYTHON = """
+import sys, jax, numpy as np, scanfold as sf
+address, process, base, out = sys.argv[1:]
+explicit = dict(cluster_detection_method="deactivate", coordinator_bind_address=address)
+jax.distributed.initialize(address, 2, int(process), **explicit)
+model = sf.load(base, "float32", mesh=jax.make_mesh([2], ["tensor"]))
+state = sf.fork(sf.step(model, sf.init_state(model, 1, 32), [[5, 6, 7]])[1], 2)
+state = sf.generate(model, state, max_new_tokens=6, sampling=sf.Sampling(0), stop=()).state
+sf.save_state(f"{out}/state", model, sf.rewind(model, state, [9, 5]))
+sf.save(f"{out}/model", model, base)
+if jax.process_index():
+    sf.Engine.follow(model, model)
+else:
+    with sf.Engine(model, None, 1, 32, speculate=2, draft=model, warm_up=False) as engine:
+        (reply,) = engine.generate([[5, 6, 7]], sf.Sampling(0), 6, ())
+    np.save(f"{out}/reply", [*reply.tokens, engine.stats.accepted])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +48,7 @@ def pair(monkeypatch, folder):
 
     @contextlib.contextmanager
     def start(*words):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            flags = "--mesh", "tensor=2", "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", 2
+        flags = "--mesh", "tensor=2", "--coordinator", free_address(), "--processes", 2
         with subprocess.Popen(command(*words, *flags, "--process", 1), stderr=subprocess.PIPE, text=True) as follower:
             try:
                 yield follower, (*flags, "--process", 0)
@@ -36,6 +56,11 @@ def pair(monkeypatch, folder):
                 follower.kill()
 
     return start
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 def command(*words):
@@ -74,3 +99,23 @@ def test_generate_and_batch_and_the_death_of_process_0(pair, folder, run, tmp_pa
         assert follower.wait(60) != 0 and re.search(
             "process 1 of 2 stopped|Terminating process", follower.stderr.read()
         )
+
+
+@pytest.mark.full
+def test_a_program_of_ones_own_rewinds_saves_and_drafts_across_hosts(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    base, address = folder_of("qwen3_5_text"), free_address()
+    first, second = ([sys.executable, "-c", IN_PYTHON, address, process, base, tmp_path] for process in "01")
+    with subprocess.Popen(second) as follower:
+        try:
+            subprocess.run(first, timeout=400, check=True)
+            assert follower.wait(60) == 0
+        finally:
+            follower.kill()
+    model = sf.load(base, "float32")
+    assert fingerprint(sf.load(tmp_path / "model")) == fingerprint(model)
+    tokens = sf.generate(model, sf.init_state(model, 1, 32), [[5, 6, 7]], None, 6, GREEDY, ()).tokens[0].tolist()
+    *reply, accepted = np.load(tmp_path / "reply.npy").tolist()
+    assert reply == tokens and accepted > 0
+    expected = sf.step(model, sf.init_state(model, 2, 32), [[5, 6, 7, *tokens, 1], [5, 6, 7, *tokens[:2], 1]])[0]
+    assert_close(sf.step(model, sf.load_state(tmp_path / "state", model), [[1], [1]])[0], expected, 5e-4)

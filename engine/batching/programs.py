@@ -137,8 +137,3 @@ def import_(flat: Flat, snapshots: list[Array], targets: Array, parts: list[Arra
         return flat, _placed(copy_parts(state, snapshots, targets, parts, sources), state)
     pools, slotted = split_parts(state)
     return Flat.of(join_parts(state, copy_parts(state, pools, targets, parts, sources), slotted).placed()), snapshots
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def blank_snapshots(state: State, count: int) -> list[Array]:
-    return _placed(blank_like(split_parts(state)[1], count), state) if count else []

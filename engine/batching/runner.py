@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.placement import put, spans_hosts
-from scanfold.cache.prefix import split_parts
+from scanfold.cache.prefix import blank_parts, split_parts
 from scanfold.engine.batching import hosts, programs
 from scanfold.engine.batching.hosts import announced
 from scanfold.engine.batching.programs import Flat, Scores
@@ -47,7 +47,8 @@ class Runner:
         self.sizes, self.channel, tokens = sizes, channel, sizes.pages * sizes.page_size
         options = {"page_size": sizes.page_size, "drafts": sizes.drafts, "cache_tokens": tokens}
         state = init_state(model, sizes.slots, sizes.max_len, **options)
-        self.state, self.snapshots = Flat.of(state), programs.blank_snapshots(state, sizes.snapshots)
+        self.state = Flat.of(state)
+        self.snapshots = blank_parts(state, 1, sizes.snapshots)[1] if sizes.snapshots else []
         self.layout = [[(x.shape[1:], x.dtype) for x in parts] for parts in split_parts(state)]
         places = jax.tree.unflatten(self.state.structure, range(len(self.state.leaves)))
         self._history, self._hidden, self._errors = places.tokens, places.hidden, places.errors

@@ -8,7 +8,7 @@ import tokenizers
 
 class Core:
     def __init__(self, definition: str) -> None:
-        self._definition, parsed = definition, tokenizers.Tokenizer.from_str(definition)
+        self.definition, parsed = definition, tokenizers.Tokenizer.from_str(definition)
         self._is_new = hasattr(parsed, "compile")
         self._own: Any = parsed.compile() if self._is_new else _unlimited(parsed)
         self.added = self._own.added_tokens if self._is_new else self._own.get_added_tokens_decoder()
@@ -28,7 +28,7 @@ class Core:
     @functools.cached_property
     def _literal(self) -> Any:
         """A second copy, because threads share the first and the old library has this as a setting."""
-        literal = _unlimited(tokenizers.Tokenizer.from_str(self._definition))
+        literal = _unlimited(tokenizers.Tokenizer.from_str(self.definition))
         literal.encode_special_tokens = True
         return literal
 

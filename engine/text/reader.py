@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from scanfold.engine.text import calls
 from scanfold.engine.text.calls import Call, Schemas
 from scanfold.engine.text.dialects import HARMONY, Dialect
+from scanfold.engine.text.marks import any_of, split_unsure
 
 # The parsers are written as if they had the whole text. Each `yield` waits for more of it.
 Waiting = Generator[None, None, str]
@@ -48,12 +49,9 @@ class Reader:
 
     def _until(self, marks: Sequence[str], take: Callable[[str], object]) -> Waiting:
         """Hand over the text before the first of the marks. Returns that mark, or "" at the end."""
-        pattern = re.compile("|".join(map(re.escape, marks)) or "(?!)")
-        while not (found := pattern.search(text := self._text)) and not self._ended:
-            tails = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
-            safe = next((i for i in tails if any(mark.startswith(text[i:]) for mark in marks)), len(text))
-            take(text[:safe])
-            self._text = text[safe:]
+        while not (found := any_of(marks).search(text := self._text)) and not self._ended:
+            certain, self._text = split_unsure(text, marks)
+            take(certain)
             yield
         take(text[: found.start()] if found else text)
         self._text = text[found.end() :] if found else ""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from scanfold.engine.text.core import Core
+from scanfold.engine.text.marks import split_unsure
 
 BROKEN = "\ufffd"
 
@@ -63,7 +64,5 @@ class TextStream:
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        beginnings = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        final = next(beginnings, len(text))
-        self._held = text[final:]
-        return text[:final]
+        certain, self._held = split_unsure(text, self._stops)
+        return certain

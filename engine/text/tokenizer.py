@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from scanfold.engine.source import Name, Source
 from scanfold.engine.text.core import Core
+from scanfold.engine.text.marks import any_of
 from scanfold.engine.text.special import eos_ids, named_tokens
 from scanfold.engine.text.stream import TextStream
 from scanfold.engine.text.template import render
@@ -22,10 +23,6 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Marks that pass through a template unharmed, and that no text contains.
 QUOTED, CUT, REPLY = (uuid.uuid4().hex for _ in range(3))
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Tokenizer:
@@ -43,14 +40,14 @@ class Tokenizer:
             raise ValueError(f"tokenizer.json of {source.name} is damaged ({error}). Download it again.") from None
         self.eos_ids = eos_ids(source)
         self._special = {token.content: number for number, token in self._core.added.items() if token.special}
-        self._special_text, self._definition = _any_of(self._special), definition
+        self._special_text = any_of(self._special)
         self._templates = source.text("chat_template.jinja") or source.json("tokenizer_config.json").get(
             "chat_template"
         )
         # DeepSeek's tokens for turns, among others, are not flagged as special.
         added, templates = (token.content for token in self._core.added.values()), str(self._templates)
         markup = [text for text in added if re.fullmatch("<.+>", text) and text in templates]
-        self._quotable = _any_of([*self._special, *markup])
+        self._quotable = any_of([*self._special, *markup])
 
     @property
     def has_chat_template(self) -> bool:
@@ -92,9 +89,9 @@ class Tokenizer:
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
         """The bytes of every token, for grammars."""
-        size = self._core.size
+        ends = [number for number in self.eos_ids if number < self._core.size]
         try:
-            return llguidance.LLTokenizer(self._definition, eos_token=[i for i in self.eos_ids if i < size] or None)
+            return llguidance.LLTokenizer(self._core.definition, eos_token=ends or None)
         except ValueError as error:
             raise ValueError(f"The bytes of {self._name}'s tokens are unknown ({error}). Use no grammar.") from None
 

@@ -44,6 +44,11 @@ def use_compilation_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # ours compile in about a second
 
 
+def check_raw(raw: bool, system: str | None) -> None:
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template. Leave out either it or --raw.")
+
+
 def read_standard_input() -> str:
     if sys.stdin.isatty():
         click.echo("Type the prompt, then Ctrl-D.", err=True)
@@ -71,6 +76,7 @@ def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) 
     """Stream a reply to PROMPT, or to standard input."""
     if prompt is not None and not prompt.strip():
         raise ValueError(EMPTY_PROMPT)
+    check_raw(raw, options["system"])
     use_compilation_cache()
     from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
@@ -104,6 +110,7 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
 
     IN has one prompt a line. If it is named .jsonl or .json, it has objects with "prompt" or "messages".
     """
+    check_raw(raw, system)
     use_compilation_cache()
     from scanfold import Sampling
     from scanfold.cli.batch import SAMPLING_KEYS, Job, run
@@ -112,8 +119,6 @@ def batch(source: Path, target: Path, raw: bool, system: str | None, **options: 
     Sampling(**{key: options[key] for key in SAMPLING_KEYS})  # a bad flag is one error, and not one for each line
     sizes = {name: options.pop(name) for name in ("max_batch", "cache_tokens")}
     with Setup.of(options) as setup:
-        if raw and system is not None:
-            raise ValueError("--system needs the chat template. Leave out either it or --raw.")
         if not raw:  # a missing template is one error too
             setup.tokenizer.chat([{"role": "user", "content": "."}])
         settings = raw, system, options | {"stop": options["stop_strings"]}

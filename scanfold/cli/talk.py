@@ -53,8 +53,6 @@ class Talk:
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, prompt: str, raw: bool, record: str | None) -> None:
-        if raw and self.messages:
-            raise ValueError("--system needs the chat template. Leave out either it or --raw.")
         tokenizer = self.setup.tokenizer
         ids = tokenizer.encode(prompt) if raw else tokenizer.chat([*self.messages, user(prompt)])
         needed = 1 << (len(ids) + self.max_new_tokens - 1).bit_length()  # few sizes, so the compiled ones are reused
