@@ -14,9 +14,6 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-SECONDS, MEMORY_BYTES, MOST_CHARACTERS = 5, 1 << 30, 1 << 26
-TOO_MUCH = f"it needs more than {SECONDS} seconds, {MEMORY_BYTES >> 30} GiB or {MOST_CHARACTERS:,} characters"
-
 
 class _Generation(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for trainers, and renders as its contents."""
@@ -48,19 +45,20 @@ def _compile(template: str) -> jinja2.Template:
     return sandbox.from_string(template)
 
 
-def _answer(request: str) -> tuple[str | None, str | None]:
-    """The text, or else the problem."""
+def _answer(request: str, most_characters: int) -> tuple[str | None, str | None]:
+    """The text, or else the problem, or neither past a limit."""
     try:
         template, variables = json.loads(request)
         text = _compile(template).render(variables)
     except Exception as error:  # a template is a program, and can fail in any way
-        return None, TOO_MUCH if isinstance(error, MemoryError) else f"{error!s:.1000}"
-    return (text, None) if len(text) <= MOST_CHARACTERS else (None, TOO_MUCH)
+        return None, None if isinstance(error, MemoryError) else f"{error!s:.1000}" or type(error).__name__
+    return text if len(text) <= most_characters else None, None
 
 
 if __name__ == "__main__":
+    seconds, memory_bytes, most_characters = map(int, sys.argv[1:])
     with contextlib.suppress(ValueError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, SECONDS)  # of CPU time; the signal ends this process wherever it is
-        print(json.dumps(_answer(line)), flush=True)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; the signal ends this process wherever it is
+        print(json.dumps(_answer(line, most_characters)), flush=True)

@@ -1,5 +1,6 @@
 """The `scanfold` command. JAX is imported only once a command runs, so that `--help` answers at once."""
 
+import gc
 import os
 import re
 import sys
@@ -64,6 +65,7 @@ def read_standard_input() -> str:
 @click.version_option(package_name="scanfold")
 def main() -> None:
     """Run language models. MODEL is a name on the Hugging Face hub, or a folder."""
+    gc.set_threshold(50_000)  # importing and tracing make millions of objects, and few cycles
 
 
 @main.command()
