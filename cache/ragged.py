@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Rows
-from scanfold.cache.checks import Shapes, check_choice, check_values, peek
+from scanfold.cache.checks import Shapes, check_choice, check_values, peek, unshared
 from scanfold.cache.paged import locate, write
 
 POOL_AXES = {"NHD": "pages page Hkv", "HND": "pages Hkv page"}
@@ -17,7 +17,7 @@ POOL_AXES = {"NHD": "pages page Hkv", "HND": "pages Hkv page"}
 
 def exclusive_prefix_sum(x: Array) -> Array:
     """Along the last axis: `out[0] = 0`, and `out[j]` is the sum of `x[:j]`."""
-    x = jnp.asarray(x)
+    x = jnp.asarray(unshared(x))
     return jnp.cumsum(jnp.concatenate([jnp.zeros_like(x[..., :1]), x[..., :-1]], axis=-1), axis=-1)
 
 

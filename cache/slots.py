@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from scanfold.cache.checks import check_values
+from scanfold.cache.checks import check_values, unshared
 from scanfold.cache.paged import Paged
 
 Tree = TypeVar("Tree")
@@ -40,7 +40,7 @@ def snapshot(state: Any, slots: ArrayLike) -> Any:
     """
 
     def get(leaf: Any) -> Any:
-        return None if is_paged(leaf) else jnp.asarray(leaf).at[_checked(slots, leaf)].get(mode="fill")
+        return None if is_paged(leaf) else jnp.asarray(unshared(leaf)).at[_checked(slots, leaf)].get(mode="fill")
 
     return jax.tree.map(get, state, is_leaf=is_paged)
 
@@ -51,6 +51,6 @@ def restore(state: Tree, slots: ArrayLike, saved: Any) -> Tree:
     def put(leaf: Any, value: Any) -> Any:
         if value.shape != (wanted := jnp.shape(jnp.asarray(slots)) + leaf.shape[1:]):
             raise ValueError(f"saved has a leaf of shape {list(value.shape)}, but these slots need {list(wanted)}.")
-        return jnp.asarray(leaf).at[_checked(slots, leaf)].set(value, mode="drop")
+        return jnp.asarray(unshared(leaf)).at[_checked(slots, leaf)].set(value, mode="drop")
 
     return map_slotted(put, state, saved)

@@ -23,7 +23,10 @@ def test_the_dependencies_are_exactly_what_is_imported():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
     needs = project["dependencies"] + project["optional-dependencies"]["server"]
-    assert imported - sys.stdlib_module_names == {"scanfold", *(re.split(">=", x)[0].replace("-", "_") for x in needs)}
+    assert imported - sys.stdlib_module_names == {
+        "scanfold",
+        *(re.split("[>!]=", x)[0].replace("-", "_") for x in needs),
+    }
 
 
 def test_links_in_the_manual_lead_somewhere():

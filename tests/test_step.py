@@ -7,7 +7,9 @@ import pytest
 
 import scanfold as sf
 from scanfold.cache import Error, Rows
+from scanfold.cache.checks import Shapes
 from scanfold.cache.state import roll_back
+from scanfold.engine.inputs import Prompt, read_embeddings
 from scanfold.engine.step import advance
 from scanfold.layers.kernels import AcceleratorKernels
 from tests.support import EMBED, MIXERS, VOCAB, assemble, assert_close, assert_same_bits, ids
@@ -137,6 +139,18 @@ def test_a_compiled_loop_copies_no_pool(kernels, dtype):
 
     memory = jax.jit(loop, donate_argnums=1).lower(model, state).compile().memory_analysis()
     assert memory.temp_size_in_bytes < state.layers[0].pool.size / 2
+
+
+@pytest.mark.parametrize(
+    "take", [lambda x: Shapes()("x", x, "a b c"), lambda x: read_embeddings(x, Prompt(ids(0, 1, 1), 1), x.size)]
+)
+def test_large_host_arrays_may_be_reused_at_once(take):
+    """JAX copies an array in the background if it is large and not aligned."""
+    for _ in range(5):
+        values = np.ones((1, 1, 2**20 + 1), np.float32)[..., 1:]
+        taken = take(values)
+        values[:] = 0
+        assert np.array(taken).all()
 
 
 def test_host_arrays_may_be_reused_at_once(hybrid):
