@@ -81,7 +81,7 @@ def random_walk(model, seed, turns, folder, compare=assert_same_bits, **options)
         assert_holds(model, state, rows, blank, compare)
 
 
-@pytest.mark.parametrize("kind", ["hybrid", *(unless(kind == "finite", kind) for kind in KINDS)])
+@pytest.mark.parametrize("kind", ["hybrid", *(unless(False, kind) for kind in KINDS)])
 def test_any_history_equals_a_fresh_run(hybrid, kind, tmp_path):
     # A page short of what three full rows hold, so that pages are claimed as rows grow. This seed never runs out.
     options = dict(cache_tokens=ROWS * MAX_LEN - PAGE) if kind == "paged" else {}

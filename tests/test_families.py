@@ -33,7 +33,7 @@ def whole(model, tokens):
 @pytest.mark.parametrize(
     ("run", "kernels", "name"),
     [
-        unless((run, kernels) == (whole, "native") or name in ("gpt_oss_mxfp4", "qwen3_5_text"), run, kernels, name)
+        unless((run, kernels) == (whole, "native") or name == "qwen3_5_text", run, kernels, name)
         for run in (whole, token_by_token)
         for kernels in ("native", "reference")
         for name in tiny.names()

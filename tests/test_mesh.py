@@ -133,6 +133,7 @@ def test_kernels_and_quantised_weights_run_on_each_device(kernels, quantize):
     )
 
 
+@pytest.mark.full
 def test_a_shard_may_be_nothing_but_padding(folder_of):
     one, model = (
         sf.load(folder_of("qwen3_moe"), quantize="int4", mesh=m) for m in (None, make_mesh("expert=2,tensor=2"))

@@ -182,6 +182,7 @@ def test_a_wrong_manifest_is_refused(tmp_path, change, message):
         sf.load(file.parent)
 
 
+@pytest.mark.full
 def test_an_adapter_trains_on_quantised_weights(chat_folder, tmp_path):
     model = sf.load(chat_folder, quantize="int4")
     sf.save(tmp_path / "saved", model, chat_folder)

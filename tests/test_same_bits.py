@@ -50,7 +50,7 @@ def check(model, seed, length=150, schedules=2):
 
 @pytest.mark.parametrize(
     ("dtype", "kernels"),
-    [unless(k in (NATIVE[0], NATIVE[-1]) and dtype == "bfloat16", dtype, k) for k in NATIVE for dtype in DTYPES],
+    [unless(k == NATIVE[0] and dtype == "bfloat16", dtype, k) for k in NATIVE for dtype in DTYPES],
     ids=str,
 )
 def test_every_mixer_in_every_dtype_and_instruction_set(dtype, kernels):

@@ -31,11 +31,19 @@ def last_logits(model):
     return sf.step(model, sf.init_state(model, 1, tiny.LENGTH), tiny.prompts()[:1])[0][0]
 
 
-def test_scores_are_the_samplers_logprobs_and_their_gradient_matches_finite_differences(hybrid):
+def sampled(hybrid):
     _, state = sf.step(hybrid, sf.init_state(hybrid, 2, 64), [ids(0, 13).tolist(), ids(1, 5).tolist()])
-    out = sf.generate(hybrid, state, max_new_tokens=20, sampling=sf.Sampling(1, seed=0), limits=[20, 11])
+    return state, sf.generate(hybrid, state, max_new_tokens=20, sampling=sf.Sampling(1, seed=0), limits=[20, 11])
+
+
+def test_scores_are_the_samplers_logprobs(hybrid):
+    state, out = sampled(hybrid)
     assert_same_bits(sf.score(hybrid, out.tokens, out.lengths, state), out.logprobs)
 
+
+@pytest.mark.full
+def test_the_gradient_of_scores_matches_finite_differences(hybrid):
+    state, out = sampled(hybrid)
     # A finite step must not cross from one choice of keys to another.
     chosen_keys = sf.score(hybrid, out.tokens, out.lengths, state, capture="*.selection")[1]
 
