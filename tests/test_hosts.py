@@ -114,7 +114,8 @@ def test_a_program_of_ones_own_rewinds_saves_and_drafts_across_hosts(folder_of, 
             follower.kill()
     model = sf.load(base, "float32")
     assert fingerprint(sf.load(tmp_path / "model")) == fingerprint(model)
-    tokens = sf.generate(model, sf.init_state(model, 1, 32), [[5, 6, 7]], None, 6, GREEDY, ()).tokens[0].tolist()
+    out = sf.generate(model, sf.init_state(model, 1, 32), [[5, 6, 7]], max_new_tokens=6, sampling=GREEDY, stop=())
+    tokens = out.tokens[0].tolist()
     *reply, accepted = np.load(tmp_path / "reply.npy").tolist()
     assert reply == tokens and accepted > 0
     expected = sf.step(model, sf.init_state(model, 2, 32), [[5, 6, 7, *tokens, 1], [5, 6, 7, *tokens[:2], 1]])[0]
