@@ -59,6 +59,8 @@ INLINE Ints dot_pairs(Bits weights, int32_t inputs) {
 INLINE Ints settled(Ints sums) {
 #if defined(X86)
   asm volatile("" : "+v"(sums));  // or GCC makes all of a block's products first, and keeps them on the stack
+#elif defined(NEON)
+  asm volatile("" : "+w"(sums));  // where that also takes it many minutes to compile
 #endif
   return sums;
 }
