@@ -96,6 +96,17 @@ def test_every_kernel_lowers(folder_of, platform, kind, exact):
     assert set(re.findall(r"scanfold_(\w+)", programs)) == {"attend", "delta_rule", "matmul", *["norm"] * exact}
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.full
+def test_quantised_weights_lower_for_a_tpu(quantize):
+    model = sf.prepare(assemble({"conv": MIXERS["conv"]}), "bfloat16", quantize, PallasKernels("tpu"))
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"))
+    state = jax.eval_shape(sf.init_state, model)
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(sf.step).trace(model, state, ids(0, 1, 40))
+        assert "scanfold_matmul" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
 @pytest.mark.parametrize(("gibibytes", "in_kernel"), [(1, True), (3, False), (5, True)])
 def test_8_bit_records_go_to_the_gpu_kernel_unless_its_offsets_would_overflow(gibibytes, in_kernel):
     pool, rows = jax.ShapeDtypeStruct((gibibytes * 2**30 // 544, 16, 34), np.uint8), Rows.dense(ids(0, 1), ids(0, 1), 1)
