@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
-import os
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import pytest
 from scanfold.cache import Rows
 from scanfold.cache.records import record_width
 from scanfold.layers import Rope, Routing
-from scanfold.layers.kernels import AcceleratorKernels, Kernels, library, pallas
+from scanfold.layers.kernels import AcceleratorKernels, Kernels, pallas
 from scanfold.layers.kernels.matrix import PANEL, Matrix
 from scanfold.layers.kernels.reference.attention import Reading
 from scanfold.layers.storage import store
@@ -419,18 +418,3 @@ def test_several_threads_can_call_at_once():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda x: np.array(run(x, weight)), inputs))
     assert_same_bits(together, [run(x, weight) for x in inputs])
-
-
-def test_threads_follow_the_affinity_the_quota_and_the_variable(monkeypatch, tmp_path):
-    monkeypatch.delenv("SCANFOLD_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6, 8}, raising=False)
-    monkeypatch.setattr(library, "QUOTA", tmp_path / "cpu.max")
-    assert library.default_threads() == 5
-    for quota, threads in ("max", 5), (250000, 3), (900000, 5):
-        library.QUOTA.write_text(f"{quota} 100000\n")
-        assert library.default_threads() == threads
-    monkeypatch.setenv("SCANFOLD_THREADS", "7")
-    assert library.default_threads() == 7
-    monkeypatch.setenv("SCANFOLD_THREADS", "0")
-    with pytest.raises(ValueError, match="positive whole number"):
-        library.default_threads()

@@ -49,7 +49,8 @@ class Reader:
 
     def _until(self, marks: Sequence[str], take: Callable[[str], object]) -> Waiting:
         """Hand over the text before the first of the marks. Returns that mark, or "" at the end."""
-        while not (found := any_of(marks).search(text := self._text)) and not self._ended:
+        pattern = any_of(marks)
+        while not (found := pattern.search(text := self._text)) and not self._ended:
             certain, self._text = split_unsure(text, marks)
             take(certain)
             yield

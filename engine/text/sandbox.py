@@ -50,9 +50,11 @@ def _answer(request: str, most_characters: int) -> tuple[str | None, str | None]
     try:
         template, variables = json.loads(request)
         text = _compile(template).render(variables)
+    except MemoryError:
+        return None, None
     except Exception as error:  # a template is a program, and can fail in any way
-        return None, None if isinstance(error, MemoryError) else f"{error!s:.1000}" or type(error).__name__
-    return text if len(text) <= most_characters else None, None
+        return None, f"{error!s:.1000}" or type(error).__name__
+    return (text if len(text) <= most_characters else None), None
 
 
 if __name__ == "__main__":
