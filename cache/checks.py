@@ -35,9 +35,9 @@ def peek(x: Any) -> np.ndarray | None:
     return np.array(x) if is_readable(x) else None
 
 
-def unshared(x: Any) -> Any:
-    """A copy of a NumPy array, and anything else as it is. Even `jnp.array` may read one after it has returned."""
-    return x.copy() if isinstance(x, np.ndarray) else x
+def to_array(x: Any, dtype: Any = None) -> jax.Array:
+    """A caller's argument. A NumPy array is copied first, because even `jnp.array` may read it after returning."""
+    return jnp.asarray(x.copy() if isinstance(x, np.ndarray) else x, dtype)
 
 
 def check_values(name: str, rule: str, holds: Callable[..., Any], *arrays: Any) -> None:
@@ -59,7 +59,7 @@ class Shapes(dict[str, int]):
         """`x` as an array of `dtype` (None keeps its own), with one axis for each word of `axes`. None passes."""
         if x is None:
             return None
-        x, words = x if isinstance(x, jax.Array) else jnp.array(unshared(x)), axes.split()
+        x, words = to_array(x), axes.split()
         if x.ndim != len(words) or any(self.setdefault(w, n) != n for w, n in zip(words, x.shape, strict=True)):
             wanted = ", ".join(f"{word}={self[word]}" if word in self else word for word in words)
             raise ValueError(f"{name} has the shape {list(x.shape)}, but must be [{wanted}].")

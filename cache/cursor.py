@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from scanfold.cache.batch import static
-from scanfold.cache.checks import is_traced
+from scanfold.cache.checks import is_traced, to_array
 from scanfold.cache.ring import held_positions, resize, ring_capacity
 
 
@@ -72,7 +72,7 @@ def import_ring(tails: Sequence[Array], end: int, capacity: int) -> tuple[tuple[
         raise ValueError(f"tails have {valid} rows, but capacity is {capacity} and end is {end}. Neither may be less.")
     slots = jnp.arange(end - valid, end) % capacity
     rings = tuple(
-        jnp.zeros((capacity, *tail.shape[1:]), tail.dtype).at[slots].set(tail) for tail in map(jnp.asarray, tails)
+        jnp.zeros((capacity, *tail.shape[1:]), tail.dtype).at[slots].set(tail) for tail in map(to_array, tails)
     )
     return rings, cursor.replace(end=end, valid=valid)
 
@@ -88,5 +88,5 @@ def grow_ring(
         return tuple(rings), cursor
     if valid == old < end:
         raise ValueError(f"cursor has wrapped: its {old} slots have seen {end} tokens. Grow a ring before it wraps.")
-    grown = tuple(resize(jnp.asarray(ring)[None], jnp.array([end]), capacity)[0] for ring in rings)
+    grown = tuple(resize(to_array(ring)[None], jnp.array([end]), capacity)[0] for ring in rings)
     return grown, cursor.replace(capacity=capacity)

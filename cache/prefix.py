@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from scanfold.cache.checks import check_values, unshared
+from scanfold.cache.checks import check_values, to_array
 from scanfold.cache.paged import Paged
 from scanfold.cache.radix import Namespace, Radix, allocate, allocate_snapshot, insert, match
 from scanfold.cache.rows import put_rows
@@ -117,8 +117,8 @@ def resume(
 
     Feed the rest with `step`. At least one token is left for it, because the cache keeps no logits.
     """
-    chosen, tokens = _checked_row(cache, state, row), jnp.asarray(unshared(tokens))
-    size, length = len(tokens), jnp.asarray(len(tokens) if length is None else length)
+    chosen, tokens = _checked_row(cache, state, row), to_array(tokens)
+    size, length = len(tokens), to_array(len(tokens) if length is None else length)
     check_values("length", f"be from 1 to {size}", lambda n: (n >= 1) & (n <= size), length)
     tokens = jnp.pad(tokens[: state.max_len], (0, max(state.max_len - len(tokens), 0)))
     found = match(cache.tree, tokens, jnp.clip(length - 1, 0, state.max_len), namespace)

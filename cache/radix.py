@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from scanfold.cache.checks import check_values, unshared
+from scanfold.cache.checks import check_values, to_array
 from scanfold.cache.pages import deal, in_use
 
 Namespace = str | ArrayLike  # a name, an integer, or the words that `namespace_words` made
@@ -71,12 +71,12 @@ def namespace_words(namespace: Namespace) -> ArrayLike:
     """A hash that resists forgery, because tenants may choose their own names."""
     if isinstance(namespace, str):
         return np.frombuffer(hashlib.sha256(namespace.encode(errors="surrogatepass")).digest()[:16], np.int32)
-    return jnp.broadcast_to(jnp.asarray(namespace, jnp.int32), 4)
+    return jnp.broadcast_to(to_array(namespace, jnp.int32), 4)
 
 
 def _in_pages(tree: Radix, tokens: ArrayLike, length: ArrayLike | None) -> tuple[Array, Array]:
     """`[columns, page size]`, and how many of those pages are full."""
-    tokens = jnp.asarray(unshared(tokens))
+    tokens = to_array(tokens)
     if tokens.ndim != 1 or (tokens.size and not jnp.issubdtype(tokens.dtype, jnp.integer)):
         raise ValueError(f"tokens must be one row of integer ids, not {tokens.dtype}{list(tokens.shape)}.")
     size, length = len(tokens), len(tokens) if length is None else length
@@ -124,7 +124,7 @@ def insert(
         snapshot: a slot with the slotted state as of the last full page. If that page has one, it keeps it.
     """
     query, full = _in_pages(tree, tokens, length)
-    given, column = jnp.asarray(unshared(pages), jnp.int32), jnp.arange(len(query), dtype=jnp.int32)
+    given, column = to_array(pages, jnp.int32), jnp.arange(len(query), dtype=jnp.int32)
     check_values("pages", f"be below {tree.pages}", lambda x: x < tree.pages, pages)
     own = jnp.pad(given[: len(query)], (0, max(len(query) - len(given), 0)), constant_values=-1)
     found = match(tree, tokens, length, namespace).pages
@@ -159,7 +159,7 @@ def _with_ancestors(tree: Radix, pages: Array) -> Array:
 
 
 def _held(pinned: ArrayLike | None, size: int) -> Array:
-    return in_use(jnp.asarray(-1 if pinned is None else unshared(pinned), jnp.int32), size)
+    return in_use(to_array(-1 if pinned is None else pinned, jnp.int32), size)
 
 
 def evict(tree: Radix, count: ArrayLike, pinned: ArrayLike | None = None) -> tuple[Radix, Array]:
@@ -180,7 +180,7 @@ def allocate(tree: Radix, wanted: ArrayLike, pinned: ArrayLike | None = None) ->
 
     A page is free if it is neither in the tree nor `pinned`, so there is nothing to give back.
     """
-    wanted, held = jnp.asarray(unshared(wanted), bool), _held(pinned, tree.pages)
+    wanted, held = to_array(wanted, bool), _held(pinned, tree.pages)
     missing = wanted.sum() - ((tree.depth == 0) & ~held).sum()
     tree = lax.cond(missing > 0, lambda: evict(tree, missing, pinned)[0], lambda: tree)
     return tree, deal((tree.depth > 0) | held, wanted)

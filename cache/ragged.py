@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Rows
-from scanfold.cache.checks import Shapes, check_choice, check_values, peek, unshared
+from scanfold.cache.checks import Shapes, check_choice, check_values, peek, to_array
 from scanfold.cache.paged import locate, write
 
 POOL_AXES = {"NHD": "pages page Hkv", "HND": "pages Hkv page"}
@@ -17,7 +17,7 @@ POOL_AXES = {"NHD": "pages page Hkv", "HND": "pages Hkv page"}
 
 def exclusive_prefix_sum(x: Array) -> Array:
     """Along the last axis: `out[0] = 0`, and `out[j]` is the sum of `x[:j]`."""
-    x = jnp.asarray(unshared(x))
+    x = to_array(x)
     return jnp.cumsum(jnp.concatenate([jnp.zeros_like(x[..., :1]), x[..., :-1]], axis=-1), axis=-1)
 
 
@@ -29,8 +29,8 @@ class PageTable(NamedTuple):
     last_page_len: Array  # [B], from 1 to the page size; ignored for a sequence with no pages
 
     def lengths(self, page_size: int) -> Array:
-        pages = jnp.diff(jnp.asarray(self.indptr))
-        return jnp.where(pages > 0, (pages - 1) * page_size + jnp.asarray(self.last_page_len), 0)
+        pages = jnp.diff(to_array(self.indptr))
+        return jnp.where(pages > 0, (pages - 1) * page_size + to_array(self.last_page_len), 0)
 
     def rows(self, name: str, token_indptr: Array, tokens: int, pages: int, page_size: int) -> tuple[Array, Rows]:
         """The dense table, and packed rows whose tokens, cut by `token_indptr`, are each sequence's last."""

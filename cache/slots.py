@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from scanfold.cache.checks import check_values, unshared
+from scanfold.cache.checks import check_values, to_array
 from scanfold.cache.paged import Paged
 
 Tree = TypeVar("Tree")
@@ -30,7 +30,8 @@ def map_paged(function: Callable[..., Paged], state: Tree, *others: Any) -> Tree
 def _checked(slots: ArrayLike, leaf: Any) -> jax.Array:
     """Traced slots that are out of range point past the end, because -1 would wrap around to the last."""
     check_values("slots", f"be from 0 to {len(leaf) - 1}", lambda x: (x >= 0) & (x < len(leaf)), slots)
-    return jnp.where(jnp.asarray(slots) < 0, len(leaf), jnp.asarray(slots))
+    slots = to_array(slots)
+    return jnp.where(slots < 0, len(leaf), slots)
 
 
 def snapshot(state: Any, slots: ArrayLike) -> Any:
@@ -40,7 +41,7 @@ def snapshot(state: Any, slots: ArrayLike) -> Any:
     """
 
     def get(leaf: Any) -> Any:
-        return None if is_paged(leaf) else jnp.asarray(unshared(leaf)).at[_checked(slots, leaf)].get(mode="fill")
+        return None if is_paged(leaf) else to_array(leaf).at[_checked(slots, leaf)].get(mode="fill")
 
     return jax.tree.map(get, state, is_leaf=is_paged)
 
@@ -51,6 +52,6 @@ def restore(state: Tree, slots: ArrayLike, saved: Any) -> Tree:
     def put(leaf: Any, value: Any) -> Any:
         if value.shape != (wanted := jnp.shape(jnp.asarray(slots)) + leaf.shape[1:]):
             raise ValueError(f"saved has a leaf of shape {list(value.shape)}, but these slots need {list(wanted)}.")
-        return jnp.asarray(unshared(leaf)).at[_checked(slots, leaf)].set(value, mode="drop")
+        return to_array(leaf).at[_checked(slots, leaf)].set(to_array(value), mode="drop")
 
     return map_slotted(put, state, saved)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from scanfold.cache.batch import where
-from scanfold.cache.checks import unshared
+from scanfold.cache.checks import to_array
 from scanfold.cache.names import as_patterns, replace_named, select
 from scanfold.cache.paged import Paged, locate, write
 from scanfold.cache.pages import separate
@@ -83,4 +83,4 @@ def _edit(state: State, values: dict[str, Array]) -> State:
 
 def edit_state(state: State, values: Mapping[str, ArrayLike]) -> State:
     """The state with these parts replaced, named and shaped as `read_state` gives them. Changed rows are marked."""
-    return _edit(state, OrderedDict((name, jnp.array(unshared(values[name]))) for name in as_patterns(values)))
+    return _edit(state, OrderedDict((name, to_array(values[name]).copy()) for name in as_patterns(values)))

@@ -12,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from scanfold.cache.batch import Batch, static, where
-from scanfold.cache.checks import unshared
+from scanfold.cache.checks import to_array
 from scanfold.cache.names import as_patterns, matches, select
 
 Capture = str | Iterable[str] | None
@@ -68,4 +68,4 @@ def findings(batch: Batch) -> list[Any]:
 def _as_pytree(edit: Any) -> Any:
     if callable(edit):
         return edit if isinstance(edit, Partial) else Partial(edit)
-    return jnp.array(unshared(edit))
+    return to_array(edit)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from scanfold.cache.checks import is_traced, peek, unshared
+from scanfold.cache.checks import is_traced, peek, to_array
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
@@ -43,7 +43,7 @@ def jit_with_state(*static: str) -> Callable[[Callable[..., Any]], Callable[...,
         def call(state: Any, *args: Any, donate: bool = False, **options: Any) -> Any:
             leaves = jax.tree.leaves(state)
             if np.ndarray in set(map(type, leaves)):
-                state = jax.tree.map(lambda x: jax.numpy.array(unshared(x)) if isinstance(x, np.ndarray) else x, state)
+                state = jax.tree.map(lambda x: to_array(x) if isinstance(x, np.ndarray) else x, state)
             # Under a bare vmap or grad, donation would delete the caller's arrays.
             donate = donate and not is_traced((leaves, args))
             donate = donate and len(set(map(id, leaves))) == len(leaves)  # one buffer cannot be donated twice

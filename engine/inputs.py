@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanfold.cache import State
-from scanfold.cache.checks import is_readable, peek, unshared
+from scanfold.cache.checks import is_readable, peek, to_array
 from scanfold.engine.host import per_row
 
 Tokens = ArrayLike | Sequence[Sequence[int]]
@@ -69,7 +69,7 @@ def read_embeddings(embeddings: ArrayLike | None, prompt: Prompt, size: int) -> 
     """Packed, as `[rows * width, size]`."""
     if embeddings is None:
         return None
-    vectors = jnp.array(unshared(embeddings))
+    vectors = to_array(embeddings)
     if vectors.shape != (expected := (*prompt.tokens.shape, size)):
         raise ValueError(f"embeddings has the shape {list(vectors.shape)}, but these tokens need {list(expected)}.")
     return vectors.reshape(-1, size)

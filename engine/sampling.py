@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache import State
-from scanfold.cache.checks import in_a_trace, is_traced, peek, unshared
+from scanfold.cache.checks import in_a_trace, is_traced, peek, to_array
 from scanfold.cache.placement import spans_hosts
 from scanfold.layers.kernels.reference.draw import Options
 
@@ -146,7 +146,7 @@ class Sampler(NamedTuple):
 
 
 def _key_words(key: Any) -> Any:
-    words = jax.random.key_data(key) if isinstance(key, jax.Array) and _is_key(key) else jnp.array(unshared(key))
+    words = jax.random.key_data(key) if isinstance(key, jax.Array) and _is_key(key) else to_array(key)
     if words.dtype != np.uint32 or words.shape[-1:] != (2,):
         raise ValueError("key must come from jax.random.key(seed), with the default threefry implementation.")
     return words
@@ -212,5 +212,5 @@ def sample(logits: Array, state: State, sampling: Sampling, key: Array | None = 
     """
     if np.shape(logits) != (state.batch, state.vocab_size):
         raise ValueError(f"logits has the shape {list(np.shape(logits))}, not {[state.batch, state.vocab_size]}.")
-    logits = logits if isinstance(logits, jax.Array) else jnp.array(unshared(logits))
+    logits = to_array(logits)
     return _sample(logits, state.replace(layers=()), make_sampler(sampling, key, state, logits))

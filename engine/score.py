@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from scanfold.cache import Rows, State
 from scanfold.cache.batch import where
-from scanfold.cache.checks import check_values, unshared
+from scanfold.cache.checks import check_values, to_array
 from scanfold.cache.taps import Capture, Edit, Taps
 from scanfold.engine.inputs import Prompt, Tokens, check_room, ladder, read_embeddings, read_prompt
 from scanfold.engine.step import advance, check_state, init_state
@@ -91,6 +91,6 @@ def score(
         check_values("Each row", f"fit the model's {most} positions", lambda n: n <= most, prompt.lengths)
     if isinstance(tokens, list | tuple) and vectors is None and taps is None:
         prompt = prompt._replace(tokens=jnp.pad(prompt.tokens, [(0, 0), (0, ladder(width) - width)]))
-    temperature = jnp.broadcast_to(jnp.array(unshared(temperature), jnp.float32), batch)
+    temperature = jnp.broadcast_to(to_array(temperature, jnp.float32), batch)
     logprobs, captured = _score(model, prompt, state, temperature, vectors, taps)
     return logprobs[:, :width] if capture is None else (logprobs, captured)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from scanfold.cache.batch import Batch, Size, static, where
-from scanfold.cache.checks import check_values, unshared
+from scanfold.cache.checks import check_values, to_array
 from scanfold.cache.names import in_units, named, nbytes, table
 from scanfold.cache.placement import Mesh, Placement, describe
 from scanfold.layers.axes import Axes, Axis
@@ -92,7 +92,7 @@ class Model(Layer):
         """`[..., embed]` for ids `[...]`: what `step` takes as `embeddings`."""
         size = self.vocab_size
         check_values("tokens", f"be ids from 0 to {size - 1}", lambda ids: (ids >= 0) & (ids < size), tokens)
-        tokens = jnp.asarray(unshared(tokens))
+        tokens = to_array(tokens)
         x = where((tokens >= 0) & (tokens < size), self._lookup(tokens.ravel()).reshape(*tokens.shape, -1), jnp.nan)
         return x * np.array(self.embed_scale, jnp.dtype(self.dtype)).item() if self.embed_scale else x
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.typing import DTypeLike
 
-from scanfold.cache.checks import in_a_trace, is_traced, unshared
+from scanfold.cache.checks import in_a_trace, is_traced, to_array
 from scanfold.cache.placement import Mesh, to_host
 from scanfold.layers.kernels import Kernels
 from scanfold.layers.kernels.matrix import TILE_PANEL, Matrix, is_matrix
@@ -153,7 +153,7 @@ def expanded(weight: Matrix) -> Stored:
 
 def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
     if not isinstance(source, Stored):
-        return jax.device_put(arrange(jnp.array(unshared(source)) if isinstance(source, np.ndarray) else source))
+        return jax.device_put(arrange(to_array(source) if isinstance(source, np.ndarray) else source))
     result = jax.eval_shape(arrange, jax.ShapeDtypeStruct(source.shape, source.dtype))
     values, filled = _aligned(result.shape, result.dtype), 0
     for begin in range(0, source.shape[0], rows := _rows_at_once(source)):

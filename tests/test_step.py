@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import scanfold as sf
+from scanfold import cache
 from scanfold.cache import Error, Rows
 from scanfold.cache.checks import Shapes
 from scanfold.cache.state import roll_back
@@ -141,9 +142,16 @@ def test_a_compiled_loop_copies_no_pool(kernels, dtype):
     assert memory.temp_size_in_bytes < state.layers[0].pool.size / 2
 
 
-@pytest.mark.parametrize(
-    "take", [lambda x: Shapes()("x", x, "a b c"), lambda x: read_embeddings(x, Prompt(ids(0, 1, 1), 1), x.size)]
-)
+TAKERS = {
+    "operands": lambda x: Shapes()("x", x, "a b c"),
+    "embeddings": lambda x: read_embeddings(x, Prompt(ids(0, 1, 1), 1), x.size),
+    "restore": lambda x: cache.restore(jnp.zeros(x.shape), [0], x),
+    "import_ring": lambda x: cache.import_ring([x], 1, 1)[0][0],
+    "grow_ring": lambda x: cache.grow_ring([x], cache.RingCursor(1, 1, 1), 2, 2)[0][0][0],
+}
+
+
+@pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)
 def test_large_host_arrays_may_be_reused_at_once(take):
     """JAX copies an array in the background if it is large and not aligned."""
     for _ in range(5):

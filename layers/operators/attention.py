@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from scanfold.cache.batch import Rows
-from scanfold.cache.checks import Shapes, check_choice, check_values, unshared
+from scanfold.cache.checks import Shapes, check_choice, check_values, to_array
 from scanfold.cache.ragged import POOL_AXES, PageTable, flat_pool
 from scanfold.layers.kernels import Kernels, choose_kernels
 from scanfold.layers.kernels.reference.attention import Reading
@@ -15,7 +15,7 @@ from scanfold.layers.rope import Rope
 
 def rms_norm(x: Array, weight: Array, eps: float = 1e-5, *, kernels: str | Kernels = "auto") -> Array:
     """`x / sqrt(mean(x²) + eps) * weight` for `x [..., D]` and `weight [D]`, computed in float32, in the dtype of x."""
-    x = jnp.asarray(unshared(x))
+    x = to_array(x)
     norm = Norm(Shapes(D=x.shape[-1])("weight", weight, "D"), eps, kernels=choose_kernels(kernels))
     return norm(x.astype(jnp.float32)).astype(jnp.result_type(x, 1.0))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from scanfold.cache.checks import Shapes, check_choice, check_values, unshared
+from scanfold.cache.checks import Shapes, check_choice, check_values, to_array
 from scanfold.cache.latent import TILES, LatentCache, to_int8
 from scanfold.cache.ragged import PageTable
 from scanfold.layers.kernels import Kernels, choose_kernels
@@ -129,7 +129,7 @@ def calibrate_mla(weights: MLAWeights, x: Array, eps: float = 1e-6) -> MLAWeight
     shapes = Shapes()
     project = _assemble(shapes, weights, "no_quant", eps, choose_kernels())
     q_latent = project(shapes("x", x, "N d"), None).q_latent
-    down, up = (Int8Weight.of(jnp.asarray(unshared(weight))) for weight in (weights.down, weights.up))
+    down, up = (Int8Weight.of(to_array(weight)) for weight in (weights.down, weights.up))
     return weights._replace(down=down.calibrated(x), up=up.calibrated(q_latent))
 
 
