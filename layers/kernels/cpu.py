@@ -235,7 +235,7 @@ class NativeKernels(Kernels):
             *fields(rows),
             checked(sinks, heads),
         )
-        settings = kv_heads, reading.value_offset, reading.window, reading.scale, reading.causal
+        settings = kv_heads, reading.value_offset, reading.window, reading.scale, reading.causal, reading.wide
         return self._call("attend", operands, [result(tokens, heads, reading.value_size)], *settings)[0]
 
     @twin_of(Kernels.convolve)

@@ -53,9 +53,8 @@ def _attend(
         return jnp.zeros((*q.shape[:2], shapes["Dv"]), jnp.float32)
     alike = pools[0].dtype == pools[1].dtype and pools[0].dtype in (jnp.bfloat16, jnp.float16)
     keys, values = (pool if alike else pool.astype(jnp.float32) for pool in pools)
-    reading = Reading(
-        shapes["Hkv"], shapes["Dv"], shapes["Dk"] ** -0.5 if scale is None else float(scale), 0, window or 0, causal
-    )
+    scale = shapes["Dk"] ** -0.5 if scale is None else float(scale)
+    reading = Reading(shapes["Hkv"], shapes["Dv"], scale, 0, window or 0, causal, wide=True)
     sinks = shapes("sinks", sinks, "H")
     return choose_kernels(kernels).attend(q.astype(jnp.float32), keys, values, table, rows, sinks, reading=reading)
 

@@ -1,5 +1,6 @@
 """Latent attention in two steps: preprocessing, which writes the cache, and the absorbed attention that reads it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -158,4 +159,5 @@ def mla_attend(
     dense, rows = table.rows("q_indptr", q_indptr, shapes["N"], *cache.shape[:2])
     q_absorbed = q_absorbed if cache.q_scale is None else q_absorbed / cache.q_scale[:, None]
     (q, reading), pool = absorbed(q_absorbed, q_rotary, float(scale)), cache.flat()
+    reading = dataclasses.replace(reading, wide=True)
     return values.per_head(values.kernels.attend(q, pool, pool, dense, rows, None, reading=reading))

@@ -269,7 +269,8 @@ inline void attend(const Call& call) {
   switch (call.in[1].type) {
     case Type::kFloat32: return Attention<float, false>(call).run();
     case Type::kFloat16: return Attention<Float16, false>(call).run();
-    case Type::kBfloat16: return Attention<Bfloat16, kHasPairs>(call).run();
+    case Type::kBfloat16:
+      return call.settings[5] ? Attention<Bfloat16, false>(call).run() : Attention<Bfloat16, kHasPairs>(call).run();
     default: return Attention<uint8_t, false>(call).run();
   }
 }

@@ -24,6 +24,7 @@ class Reading:
     value_offset: int = 0  # a key starts its record; a value starts here
     window: int = 0  # keys that a query sees, its own included; 0 for all
     causal: bool = True
+    wide: bool = False  # keeps products in float32 even on a CPU that multiplies bfloat16 pairs faster
 
     def sees(self, query: Array, key: Array) -> Array:
         """Whether a query's position may attend to a key's."""
