@@ -19,6 +19,10 @@ from scanfold.layers.stored import concatenate, stack
 MIXED = "Projections that are used as one must all be quantised, or none. Use a checkpoint that is."
 
 
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+
+
 class Linear(Layer):
     """`x Wᵀ + bias`. It may be several projections of one input, fused, and it may be a stack of them, as experts are.
 
@@ -119,6 +123,14 @@ class Linear(Layer):
         results |= self.rest.split(x, groups) if self.rest else {}
         return dict(zip(results, self._adapt(list(results.values()), x, groups), strict=True))
 
+    def gated(self, x: Array, groups: Array | None, kind: str) -> Array:
+        """The activation of the first of two equal parts, times the second."""
+        if self.rest or self.lora:
+            gate, up = self.split(x, groups).values()
+            return self.kernels.activate(gate, None, up, kind=kind)
+        y = self.kernels.gated_matmul(_rows(x), self.weight, self.bias, self._own(groups), kind=kind)
+        return y.reshape(*(x.shape[:-1] if groups is None else groups.shape), y.shape[-1])
+
     def per_head(self, x: Array) -> Array:
         """`[tokens, heads, in]` through a stack with one matrix for each head, and no bias."""
         y = self.kernels.batched_matmul(x, self.weight)
@@ -139,11 +151,14 @@ class Linear(Layer):
         changes = up._project(down(x, groups), groups, tuple(y.shape[-1] for y in parts))
         return [self.kernels.activate(y, change) for y, change in zip(parts, changes, strict=True)]
 
+    def _own(self, groups: Array | None) -> Array | None:
+        """The groups in one row, as places in this stack."""
+        return None if groups is None else groups.ravel()
+
     def _project(self, x: Array, groups: Array | None, widths: tuple[int, ...]) -> tuple[Array, ...]:
-        flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         if groups is None:
-            results, shape = self.kernels.matmul(flat, self.weight, self.bias, widths=widths), x.shape[:-1]
+            results, shape = self.kernels.matmul(_rows(x), self.weight, self.bias, widths=widths), x.shape[:-1]
         else:
-            results = self.kernels.grouped_matmul(flat, self.weight, self.bias, groups.ravel(), widths=widths)
+            results = self.kernels.grouped_matmul(_rows(x), self.weight, self.bias, self._own(groups), widths=widths)
             shape = groups.shape
         return tuple(y.reshape(*shape, y.shape[-1]) for y in results)

@@ -28,9 +28,9 @@ class SomeGroups(Linear):
 
     first: Any = None
 
-    def _project(self, x: Array, groups: Any, widths: tuple[int, ...]) -> tuple[Array, ...]:
-        groups -= self.first
-        return super()._project(x, jnp.where((groups >= 0) & (groups < self.weight.groups[0]), groups, -1), widths)
+    def _own(self, groups: Any) -> Array:
+        groups = groups.ravel() - self.first
+        return jnp.where((groups >= 0) & (groups < self.weight.groups[0]), groups, -1)
 
 
 def _tied(weight: Matrix, outputs: Cut | None) -> Matrix:

@@ -32,10 +32,13 @@ class MLP(Layer):
 
     def __call__(self, x: Array, batch: Batch, experts: Array | None = None) -> Array:
         """A stack of experts takes each token's `experts [tokens, k]`, and gives `[tokens, k, embed]`."""
-        gate, up = self.up.split(x, experts).values() if self.up.parts else (self.up(x, experts), None)
-        if self.clamped and up is not None:
-            limit, sharpness = self.clamped
+        if not self.up.parts:
+            hidden = self.kernels.activate(self.up(x, experts), kind=self.activation)
+        elif self.clamped:
+            (gate, up), (limit, sharpness) = self.up.split(x, experts).values(), self.clamped
             gate = jnp.minimum(gate, limit)
             gate = self.kernels.activate(sharpness * gate, None, gate, kind="sigmoid")
-            return self.down(self.kernels.activate(jnp.clip(up, -limit, limit) + 1, None, gate), experts)
-        return self.down(self.kernels.activate(gate, None, up, kind=self.activation), experts)
+            hidden = self.kernels.activate(jnp.clip(up, -limit, limit) + 1, None, gate)
+        else:
+            hidden = self.up.gated(x, experts, self.activation)
+        return self.down(hidden, experts)

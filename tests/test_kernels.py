@@ -98,6 +98,31 @@ def test_grouped_matmul(kernels, encoding, inputs):
 
 
 @everywhere
+@pytest.mark.parametrize(("encoding", "inputs"), [("bfloat16", 33), ("mxfp4", 96)])
+def test_a_gated_matmul_has_the_bits_of_its_parts(kernels, encoding, inputs):
+    for rows, half in [(1, 32), (150, 64), (9, 20)]:
+        stack, floats = encoded(encoding, 3, 2 * half, inputs)
+        x, bias, groups = normal(0, rows, inputs), normal(1, 3, 2 * half), np.arange(1, rows + 1) % 4 - 1
+        x = x.astype(jnp.bfloat16).astype(np.float32)
+        for matrix, shift, chosen in (stack, bias, groups), (stack.map(lambda w: w[0]), bias[0], None):
+            operands = x, store(matrix, jnp.bfloat16, kernels.panel(matrix)), shift, chosen
+            y = kernels.gated_matmul(*operands, kind="silu")
+            assert_same_bits(y, Kernels.gated_matmul(kernels, *operands, kind="silu"))
+            used = 0 * groups if chosen is None else groups
+            gate, up = np.split(np.einsum("ti,toi->to", x, floats[used]) + bias[used], 2, axis=1)
+            expected = gate / (1 + np.exp(-gate)) * up * (used >= 0)[:, None]
+            assert_close(y, expected, 1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kernels", NATIVE, ids=str)
+@pytest.mark.parametrize("widths", [(2048, 64), (40, 2035)])
+def test_results_too_large_for_the_cache_have_the_same_bits(kernels, widths):
+    x, weight = normal(0, 130, 5), Matrix(normal(1, sum(widths), 5), (sum(widths), 5))
+    halves = [kernels.matmul(rows, weight, None, widths=widths) for rows in np.split(x, 2)]
+    assert_same_bits(kernels.matmul(x, weight, None, widths=widths), jax.tree.map(lambda *y: np.vstack(y), *halves))
+
+
+@everywhere
 def test_routing_keeps_to_the_best_groups_and_ties_go_to_the_lower_index(kernels):
     logits, bias = np.float32([[0, 0, 0, 0, 0, 0], [9, -9, 1, 1, -9, -9]]), np.full(6, -3, np.float32)
     routing = Routing(2, sigmoid=True, scale=3, groups=3, top_groups=1, group_leaders=2)
@@ -323,6 +348,10 @@ def calls(kernels):
         "grouped_matmul": (
             lambda x, w, b: kernels.grouped_matmul(x, Matrix(w, (9, 5)), b, np.array([2, 0, -1, 2]), widths=(9,)),
             shapes((2, 5), (3, 9, 5), (3, 9)),
+        ),
+        "gated_matmul": (
+            lambda x, w, b: kernels.gated_matmul(x, Matrix(w, (64, 5)), b, None, kind="silu"),
+            shapes((3, 5), (64, 5), (64,)),
         ),
         "batched_matmul": (lambda x, w: kernels.batched_matmul(x, Matrix(w, (9, 5))), shapes((2, 3, 5), (3, 9, 5))),
         "route": (lambda x: kernels.route(x, None, routing=Routing(2))[0], shapes((3, 5))),

@@ -24,7 +24,7 @@ from scanfold.layers.kernels.reference.draw import Options
 from scanfold.layers.kernels.reference.experts import Routing
 from scanfold.layers.kernels.reference.recurrent import delta_chunks
 from scanfold.layers.kernels.reference.rowwise import ACTIVATIONS
-from scanfold.layers.kernels.twin import twin_of
+from scanfold.layers.kernels.twin import twin_of, with_derivative
 
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 POOLS, FP8 = (*FLOATS, jnp.uint8), jnp.float8_e4m3fn
@@ -115,7 +115,9 @@ class NativeKernels(Kernels):
         )
         return tuple(outputs)
 
-    def _multiply(self, x: Array, weight: Matrix, bias: Any, groups: Any, widths: tuple[int, ...]) -> tuple[Array, ...]:
+    def _multiply(
+        self, x: Array, weight: Matrix, bias: Any, groups: Any, widths: tuple[int, ...], gate: str | None = None
+    ) -> tuple[Array, ...]:
         (outputs, inputs), stack = weight.shape, () if groups is None else weight.groups
         rows = len(x if groups is None else groups)
         require(sum(widths) == outputs and len(widths) < 16, f"parts {widths} of a matrix with {outputs} outputs")
@@ -124,9 +126,9 @@ class NativeKernels(Kernels):
         )
         operands = checked(x, None, inputs), *panels(weight, *stack), checked(bias, *stack, outputs), ints(groups, rows)
         kernel = "matmul" if groups is None else "grouped_matmul"
-        return self._call(
-            kernel, operands, [result(rows, width) for width in widths], weight.block.bit_length() - 1, weight.bits
-        )
+        results = [result(rows, width) for width in (widths[:1] if gate else widths)]
+        settings = weight.block.bit_length() - 1, weight.bits, list(ACTIVATIONS).index(gate) if gate else -1
+        return self._call(kernel, operands, results, *settings)
 
     @twin_of(Kernels.matmul)
     def matmul(self, x: Array, weight: Matrix, bias: Array | None, *, widths: tuple[int, ...]) -> tuple[Array, ...]:
@@ -137,6 +139,14 @@ class NativeKernels(Kernels):
         self, x: Array, weight: Matrix, bias: Array | None, groups: Array, *, widths: tuple[int, ...]
     ) -> tuple[Array, ...]:
         return self._multiply(x, weight, bias, groups, widths)
+
+    @functools.partial(jax.jit, static_argnums=0, static_argnames="kind", inline=True)
+    def gated_matmul(self, x: Array, weight: Matrix, bias: Array | None, groups: Array | None, *, kind: str) -> Array:
+        apart, half = functools.partial(Kernels.gated_matmul, self, kind=kind), weight.shape[0] // 2
+        fused = with_derivative(
+            lambda *arrays: self._multiply(*arrays, widths=(half, half), gate=kind)[0], apart, same_bits=True
+        )
+        return (apart if half % PANEL else fused)(x, weight, bias, groups)
 
     @twin_of(Kernels.batched_matmul)
     def batched_matmul(self, x: Array, weight: Matrix) -> Array:

@@ -42,6 +42,15 @@ class Kernels:
     def __str__(self) -> str:
         return self.name
 
+    def gated_matmul(self, x: Array, weight: Matrix, bias: Array | None, groups: Array | None, *, kind: str) -> Array:
+        """The activation of the first half of a product's outputs, times the second half. A stack takes `groups`."""
+        widths = (weight.shape[0] // 2,) * 2
+        if groups is None:
+            gate, up = self.matmul(x, weight, bias, widths=widths)
+        else:
+            gate, up = self.grouped_matmul(x, weight, bias, groups, widths=widths)
+        return self.activate(gate, None, up, kind=kind)
+
     def panel(self, weight: Matrix) -> int:
         """How `prepare` should pack this matrix: the outputs in a panel, or 0 to leave it as it is."""
         return 0

@@ -8,8 +8,13 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 
-def with_derivative(primal: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with the values of `primal`, under any transformation, and the tangents of `twin`."""
+def with_derivative(
+    primal: Callable[..., Any], twin: Callable[..., Any], same_bits: bool = False
+) -> Callable[..., Any]:
+    """A function with the values of `primal`, under any transformation, and the tangents of `twin`.
+
+    If the two have the `same_bits`, a derivative runs only the twin.
+    """
     function = jax.custom_jvp(primal)
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -20,7 +25,8 @@ def with_derivative(primal: Callable[..., Any], twin: Callable[..., Any]) -> Cal
         def of_moving(values: dict[int, Any]) -> Any:
             return twin(*jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-        return function(*primals), jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+        values, derivative = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+        return values if same_bits else function(*primals), derivative
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function

@@ -1,12 +1,15 @@
-// x Wᵀ + bias, for weights packed in panels. The columns of a fused projection go straight to its several results.
+// x Wᵀ + bias, for weights packed in panels. The columns of a fused projection go straight to its several results,
+// and the two halves of a gated one are multiplied together before they leave the cache.
 #pragma once
 
 #include "pool.h"
 #include "quantized.h"
+#include "rowwise.h"
 
 namespace scanfold {
 
 constexpr Int kBlockRows = 16 * kTileRows;  // rows that meet a panel while it is in the cache
+constexpr Int kStreamedFloats = 1 << 18;
 
 // FP8 or FP4 codes that fill each 32-bit word, with a scale for every 2^block_bits depths.
 template <int Width, int Mantissa, int Bias, class Scale>
@@ -63,9 +66,9 @@ INLINE void each_result(const Int* rows, Int count, Int column, const Array* res
 }
 
 template <class Panel>
-PlainPanel<float> widen(const Panel& panel, Int depth) {
-  static thread_local Scratch scratch;
-  float* values = scratch.reserve(depth * kPanel);
+PlainPanel<float> widen(const Panel& panel, Int depth, int half) {
+  static thread_local Scratch scratch[2];
+  float* values = scratch[half].reserve(depth * kPanel);
   for (Int k = 0; k < depth; k += Panel::kSteps) {
     UNROLL for (int step = 0; step < Panel::kSteps; ++step) {
       for (int c = 0; c < kPanel; c += kLanes) store(values + (k + step) * kPanel + c, panel.at(k, step, c));
@@ -80,7 +83,9 @@ void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
   using Panel = decltype(panel_at(nullptr, 0));
   const Array &x = call.in[0], &packed = call.in[1], &bias = call.in[3], &groups = call.in[4];
   Int rows = call.out[0][0], inputs = x[1], panels = packed[-4], depth = packed[-3] * Panel::kSteps;
-  Int panel_bytes = packed[-3] * kPanel * word_bytes;
+  bool gated = call.settings[2] >= 0;
+  auto gate = Activation(int(call.settings[2]));
+  Int panel_bytes = packed[-3] * kPanel * word_bytes, strips = panels >> gated;
   std::vector<Int> order;
   std::vector<Block> blocks = plan_blocks(groups, rows, groups ? packed[0] : 1, order);
   for (const Array* out = call.out; *out && Int(order.size()) < rows; ++out) std::memset(out->data, 0, 4 * out->size());
@@ -93,31 +98,49 @@ void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
     Panel::Inputs::prepare(x.floats() + order[i] / (rows / x[0]) * inputs, inputs, depth, sorted[i]);
   });
 
-  parallel(blocks.size() * panels, rows * panels * depth * kPanel, [&](Int task) {
-    const Block& block = blocks[task / panels];
-    Int column = task % panels * kPanel, index = block.group * panels + task % panels;
-    alignas(64) float values[kTileRows * kPanel], start[kPanel] = {};
-    Rectangle sums{values, kPanel};
-    if (bias) copy(bias.floats() + block.group * bias[-1] + column, start, std::min<Int>(kPanel, bias[-1] - column));
+  // Results that the cache could not keep go straight to memory, which saves reading what they overwrite.
+  bool streams = rows * strips * kPanel >= kStreamedFloats;
+  parallel(blocks.size() * strips, rows * panels * depth * kPanel, [&](Int task) {
+    const Block& block = blocks[task / strips];
+    Int column = task % strips * kPanel, index = block.group * panels + task % strips;
+    alignas(64) float values[2][kTileRows * kPanel], start[2][kPanel] = {};
+    for (Int half = 0; bias && half <= gated; ++half) {
+      Int first = half * strips * kPanel + column;
+      copy(bias.floats() + block.group * bias[-1] + first, start[half], std::min<Int>(kPanel, bias[-1] - first));
+    }
 
-    const char* bytes = packed.data + index * panel_bytes;
     // One pass over a panel fetches just ahead of itself. Several passes fetch the next panel between them.
     bool one_pass = block.count <= kTileRows && tile_vectors(block.count) == kPanelVectors;
-    Prefetch ahead{uintptr_t(bytes) + (one_pass ? 4096 : panel_bytes), panel_bytes / depth};
-    auto run = [&](const auto& panel) {
+    Prefetch ahead{uintptr_t(packed.data) + index * panel_bytes + (one_pass ? 4096 : panel_bytes), panel_bytes / depth};
+    auto run = [&](const auto& panel_of) {
+      auto first = panel_of(0), second = gated ? panel_of(1) : first;
       each_tile(block.count, depth, ahead, [&](Int row, Int count, Prefetch prefetch) {
         const Int* places = order.data() + block.first + row;
-        each_result(places, count, column, call.out, [](Int, Int, float* to, Int) { fetch(to, 4 * kPanel); });
-        for (Int i = 0; i < count; ++i) copy(start, sums[i], kPanel);
-        multiply_few(count, sorted.from(block.first + row), panel, depth, sums, prefetch);
-        each_result(places, count, column, call.out,
-                    [&](Int i, Int c, float* to, Int size) { copy(sums[i] + c, to, size); });
+        if (!streams) {
+          each_result(places, count, column, call.out, [](Int, Int, float* to, Int) { fetch(to, 4 * kPanel); });
+        }
+        for (int half = 0; half <= gated; ++half, prefetch.address += strips * panel_bytes) {
+          Rectangle sums{values[half], kPanel};
+          for (Int i = 0; i < count; ++i) copy(start[half], sums[i], kPanel);
+          multiply_few(count, sorted.from(block.first + row), half ? second : first, depth, sums, prefetch);
+        }
+        for (Int i = 0; gated && i < count * kPanel; i += kLanes) {
+          store(values[0] + i, apply(gate, load(values[0] + i)) * load(values[1] + i));
+        }
+        each_result(places, count, column, call.out, [&](Int i, Int c, float* to, Int size) {
+          const float* sums = values[0] + i * kPanel + c;
+          streams && size == kPanel ? stream(sums, to, kPanel) : copy(sums, to, size);
+        });
       });
+      if (streams) finish_streams();
+    };
+    auto stored = [&](int half) {
+      return panel_at(packed.data + (index + half * strips) * panel_bytes, index + half * strips);
     };
     if constexpr (Panel::kSteps > 2) {  // decoding costs more than the products of one tile
-      if (block.count > kTileRows) return run(widen(panel_at(bytes, index), depth));
+      if (block.count > kTileRows) return run([&](int half) { return widen(stored(half), depth, half); });
     }
-    run(panel_at(bytes, index));
+    run(stored);
   });
 }
 

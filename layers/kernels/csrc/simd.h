@@ -198,6 +198,22 @@ INLINE void copy(const From* from, To* to, Int size) {
   each_vector(size, [&](Int i, auto count) { store(to + i, load(from + i, count), count); });
 }
 
+// A copy of whole vectors that passes the cache by. Other threads may read it after `finish_streams`.
+INLINE void stream(const float* from, float* to, Int size) {
+#if defined(X86)
+  if (uintptr_t(to) % 64 == 0) {
+    for (Int i = 0; i < size; i += kLanes) X86(stream_ps)(to + i, load(from + i));
+    return;
+  }
+#endif
+  copy(from, to, size);
+}
+INLINE void finish_streams() {
+#if defined(X86)
+  _mm_sfence();
+#endif
+}
+
 // Lane i of the result is lane Pick(i) of [a | b].
 template <class Pick, class V, int... lane>
 INLINE V shuffle(V a, V b, std::integer_sequence<int, lane...>) {
