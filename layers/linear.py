@@ -124,8 +124,8 @@ class Linear(Layer):
         return dict(zip(results, self._adapt(list(results.values()), x, groups), strict=True))
 
     def gated(self, x: Array, groups: Array | None, kind: str) -> Array:
-        """The activation of the first of two equal parts, times the second."""
-        if self.rest or self.lora:
+        """The activation of the first of two parts, times the second."""
+        if self.rest or self.lora or [2 * width for _, width in self.parts] != [self.weight.shape[0]] * 2:
             gate, up = self.split(x, groups).values()
             return self.kernels.activate(gate, None, up, kind=kind)
         y = self.kernels.gated_matmul(_rows(x), self.weight, self.bias, self._own(groups), kind=kind)

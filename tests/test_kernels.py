@@ -12,11 +12,11 @@ import pytest
 
 from scanfold.cache import Rows
 from scanfold.cache.records import record_width
-from scanfold.layers import Rope, Routing
+from scanfold.layers import MLP, Linear, Rope, Routing
 from scanfold.layers.kernels import AcceleratorKernels, Kernels, pallas
 from scanfold.layers.kernels.matrix import PANEL, Matrix
 from scanfold.layers.kernels.reference.attention import Reading
-from scanfold.layers.storage import store
+from scanfold.layers.storage import quantized, store
 from tests import oracle
 from tests.support import EXACT, KERNELS, NATIVE, PALLAS, assert_close, assert_same_bits, normal, unless
 
@@ -114,7 +114,21 @@ def test_a_gated_matmul_has_the_bits_of_its_parts(kernels, encoding, inputs):
             assert_close(y, expected, 1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("kernels", NATIVE, ids=str)
+@natively
+@pytest.mark.parametrize(("bits", "kind"), [(8, "gelu"), (4, "sigmoid")])
+def test_a_large_gated_matmul_of_integers_has_the_bits_of_its_parts(kernels, bits, kind):
+    matrix = store(quantized(Matrix(normal(1, 4096, 40), (4096, 40)), bits), jnp.float32, PANEL)
+    operands = normal(0, 130, 40), matrix, None, None
+    assert_same_bits(kernels.gated_matmul(*operands, kind=kind), Kernels.gated_matmul(kernels, *operands, kind=kind))
+
+
+def test_a_gate_of_another_width_is_refused():
+    up = Linear.init(jax.random.key(0), 8, {"gate": 48, "up": 16})
+    with pytest.raises((TypeError, ValueError), match="48"):
+        MLP(up, Linear.init(jax.random.key(1), 32, 8))(normal(0, 2, 8), None)
+
+
+@natively
 @pytest.mark.parametrize("widths", [(2048, 64), (40, 2035)])
 def test_results_too_large_for_the_cache_have_the_same_bits(kernels, widths):
     x, weight = normal(0, 130, 5), Matrix(normal(1, sum(widths), 5), (sum(widths), 5))

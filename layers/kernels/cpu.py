@@ -143,10 +143,10 @@ class NativeKernels(Kernels):
     @functools.partial(jax.jit, static_argnums=0, static_argnames="kind", inline=True)
     def gated_matmul(self, x: Array, weight: Matrix, bias: Array | None, groups: Array | None, *, kind: str) -> Array:
         apart, half = functools.partial(Kernels.gated_matmul, self, kind=kind), weight.shape[0] // 2
-        fused = with_derivative(
-            lambda *arrays: self._multiply(*arrays, widths=(half, half), gate=kind)[0], apart, same_bits=True
-        )
-        return (apart if half % PANEL else fused)(x, weight, bias, groups)
+        fused = functools.partial(self._multiply, widths=(half, half), gate=kind)
+        if half % PANEL:
+            return apart(x, weight, bias, groups)
+        return with_derivative(lambda *arrays: fused(*arrays)[0], apart, same_bits=True)(x, weight, bias, groups)
 
     @twin_of(Kernels.batched_matmul)
     def batched_matmul(self, x: Array, weight: Matrix) -> Array:

@@ -9,7 +9,7 @@
 namespace scanfold {
 
 constexpr Int kBlockRows = 16 * kTileRows;  // rows that meet a panel while it is in the cache
-constexpr Int kStreamedFloats = 1 << 18;
+constexpr Int kStreamedFloats = 1 << 18;  // about as many as a core's own cache holds
 
 // FP8 or FP4 codes that fill each 32-bit word, with a scale for every 2^block_bits depths.
 template <int Width, int Mantissa, int Bias, class Scale>
@@ -99,7 +99,7 @@ void matmul_as(const Call& call, Int word_bytes, const PanelAt& panel_at) {
   });
 
   // Results that the cache could not keep go straight to memory, which saves reading what they overwrite.
-  bool streams = rows * strips * kPanel >= kStreamedFloats;
+  bool streams = kHasStreams && rows * strips * kPanel >= kStreamedFloats;
   parallel(blocks.size() * strips, rows * panels * depth * kPanel, [&](Int task) {
     const Block& block = blocks[task / strips];
     Int column = task % strips * kPanel, index = block.group * panels + task % strips;

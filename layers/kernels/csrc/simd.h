@@ -199,20 +199,18 @@ INLINE void copy(const From* from, To* to, Int size) {
 }
 
 // A copy of whole vectors that passes the cache by. Other threads may read it after `finish_streams`.
+#if defined(X86)
+constexpr bool kHasStreams = true;
 INLINE void stream(const float* from, float* to, Int size) {
-#if defined(X86)
-  if (uintptr_t(to) % 64 == 0) {
-    for (Int i = 0; i < size; i += kLanes) X86(stream_ps)(to + i, load(from + i));
-    return;
-  }
-#endif
-  copy(from, to, size);
+  if (uintptr_t(to) % 64) return copy(from, to, size);
+  for (Int i = 0; i < size; i += kLanes) X86(stream_ps)(to + i, load(from + i));
 }
-INLINE void finish_streams() {
-#if defined(X86)
-  _mm_sfence();
+INLINE void finish_streams() { _mm_sfence(); }
+#else
+constexpr bool kHasStreams = false;
+INLINE void stream(const float* from, float* to, Int size) { copy(from, to, size); }
+INLINE void finish_streams() {}
 #endif
-}
 
 // Lane i of the result is lane Pick(i) of [a | b].
 template <class Pick, class V, int... lane>
