@@ -43,7 +43,7 @@ inline void convolve(const Call& call) {
 }
 
 // The columns of a delta memory never mix, so it is advanced a strip at a time, each staying in the L1 cache.
-constexpr int kDeltaVectors = 4, kDeltaStrip = kDeltaVectors * kLanes;
+constexpr int kDeltaVectors = kLanes == 16 ? 2 : 4, kDeltaStrip = kDeltaVectors * kLanes;
 
 struct DeltaToken {
   float *query, *key, *decay, *decayed_key;  // [key size] each
@@ -51,28 +51,36 @@ struct DeltaToken {
   float beta;
 };
 
-INLINE void delta_step(float* strip, Int stride, Int key_size, const DeltaToken& token, Int column,
-                       Prefetch prefetch = {}) {
-  Vec recalled[kDeltaVectors] = {}, update[kDeltaVectors], out[kDeltaVectors] = {};
+// Each pass writes one token into the strip, and recalls from it what the next token's key finds.
+INLINE void delta_steps(float* strip, Int stride, Int key_size, const DeltaToken* tokens, Int count, Int column,
+                        Prefetch prefetch = {}) {
+  Vec recalled[kDeltaVectors] = {};
   for (Int i = 0; i < key_size; ++i) {
-    Vec key = splat(token.decayed_key[i]);
+    Vec key = splat(tokens[0].decayed_key[i]);
     UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
       recalled[v] = fma(key, load(strip + i * stride + v * kLanes), recalled[v]);
     }
   }
-  float* value = token.value + column;
-  UNROLL for (int v = 0; v < kDeltaVectors; ++v) update[v] = token.beta * (load(value + v * kLanes) - recalled[v]);
-  for (Int i = 0; i < key_size; ++i) {
-    Vec key = splat(token.key[i]), decay = splat(token.decay[i]), query = splat(token.query[i]);
+  for (Int t = 0; t < count; ++t) {
+    const DeltaToken token = tokens[t], next = tokens[std::min(t + 1, count - 1)];
+    float* value = token.value + column;
+    Vec update[kDeltaVectors], out[kDeltaVectors] = {};
     UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-      float* cell = strip + i * stride + v * kLanes;
-      Vec memory = fma(key, update[v], decay * load(cell));
-      if (prefetch.pace) fetch(prefetch.address += prefetch.pace);
-      store(cell, memory);
-      out[v] = fma(query, memory, out[v]);
+      update[v] = token.beta * (load(value + v * kLanes) - std::exchange(recalled[v], Vec{}));
     }
+    for (Int i = 0; i < key_size; ++i) {
+      Vec key = splat(token.key[i]), decay = splat(token.decay[i]), query = splat(token.query[i]);
+      Vec next_key = splat(next.decayed_key[i]);
+      UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
+        float* cell = strip + i * stride + v * kLanes;
+        Vec memory = fma(key, update[v], decay * load(cell));
+        if (prefetch.pace) fetch(prefetch.address += prefetch.pace);
+        store(cell, memory);
+        out[v] = fma(query, memory, out[v]), recalled[v] = fma(next_key, memory, recalled[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v) store(value + v * kLanes, out[v]);
   }
-  UNROLL for (int v = 0; v < kDeltaVectors; ++v) store(value + v * kLanes, out[v]);
 }
 
 inline void delta_rule(const Call& call) {
@@ -124,7 +132,7 @@ inline void delta_rule(const Call& call) {
       prepare(tokens[0], row.offset, head);
       for (Int column = 0; column < columns; column += kDeltaStrip) {
         Prefetch next_head{uintptr_t(memory + key_size * (columns + column)), sizeof(Vec)};
-        delta_step(memory + column, columns, key_size, tokens[0], column, next_head);
+        delta_steps(memory + column, columns, key_size, tokens, 1, column, next_head);
       }
       return copy(tokens[0].value, out.floats() + (row.offset * heads + head) * value_size, value_size);
     }
@@ -142,7 +150,7 @@ inline void delta_rule(const Call& call) {
       Int run = std::min(kRun, (done < committed ? committed : row.count) - done);
       for (Int t = 0; t < run; ++t) prepare(tokens[t], row.offset + done + t, head);
       for (Int column = 0; column < columns; column += kDeltaStrip) {
-        for (Int t = 0; t < run; ++t) delta_step(strips + column * key_size, kDeltaStrip, key_size, tokens[t], column);
+        delta_steps(strips + column * key_size, kDeltaStrip, key_size, tokens, run, column);
       }
       for (Int t = 0; t < run; ++t) {
         copy(tokens[t].value, out.floats() + ((row.offset + done + t) * heads + head) * value_size, value_size);
