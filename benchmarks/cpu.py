@@ -17,7 +17,7 @@ from benchmarks.llama_cpp_peer import Peer
 from scanfold.cache.names import nbytes
 from scanfold.cache.prefix import split_parts
 from scanfold.engine.lora import linears
-from scanfold.engine.speed import Case, in_generate
+from scanfold.engine.speed import Case, tokens_per_second
 
 DECODE, PREFILL = Case(1, 16, 1, 32), Case(1, 0, 512, 1)
 BOTH = {"decode": DECODE, "prefill": PREFILL}
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 def ours(model: sf.layers.Model, case: Case, max_len: int) -> Callable[[], float]:
     """Each round of a decode goes on from the last, on both sides."""
     if not case.seen:
-        return functools.partial(in_generate, model, case, max_len)
+        return functools.partial(tokens_per_second, model, case, max_len)
     states = [
         sf.step(model, sf.init_state(model, case.rows, max_len), case.tokens(model.vocab_size)[0], donate=True)[1]
     ]

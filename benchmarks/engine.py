@@ -11,7 +11,7 @@ import scanfold as sf
 from benchmarks import machine
 from benchmarks.checkpoints import PUBLISHED, checkpoint
 from scanfold.engine.batching.scheduler import common_length
-from scanfold.engine.speed import Case, in_generate
+from scanfold.engine.speed import Case, tokens_per_second
 
 GREEDY = sf.Sampling(temperature=0)
 PASSAGE = (
@@ -95,7 +95,7 @@ def overhead() -> None:
         with sf.Engine(model := sf.load(checkpoint(name)), max_len=1024, cache_tokens=16384, snapshots=24) as engine:
             for rows in 1, 8:
                 runs = {"engine": functools.partial(decode_speed, engine, rows)}
-                runs["generate"] = functools.partial(in_generate, model, Case(rows, 16, 1, 64), 1024)
+                runs["generate"] = functools.partial(tokens_per_second, model, Case(rows, 16, 1, 64), 1024)
                 ours, loop = machine.best_of(runs, 4).values()
                 print(f"{name}, {rows} at once: {ours:.1f} tokens a second, {ours / loop:.0%} of generate's {loop:.1f}")
 

@@ -10,7 +10,7 @@ from benchmarks import machine
 from benchmarks.checkpoints import FOLDER, write_random
 from scanfold.cache.names import nbytes
 from scanfold.engine.lora import linears
-from scanfold.engine.speed import CASES, in_generate
+from scanfold.engine.speed import CASES, tokens_per_second
 
 SHAPE = dict(
     vocab_size=8192, hidden_size=1024, num_attention_heads=16, moe_intermediate_size=512, num_experts_per_tok=4
@@ -40,7 +40,7 @@ def main() -> None:
         }
         read = sum(used.values()) - used["embedding"]  # a bfloat16 weight is 2 bytes and 2 operations
         runs = {"decode": functools.partial(decode, model)}
-        runs["prefill"] = functools.partial(in_generate, model, CASES["prefill 512"], 1024)
+        runs["prefill"] = functools.partial(tokens_per_second, model, CASES["prefill 512"], 1024)
         one, many = machine.best_of(runs, 4).values()
         shares = one * read / peaks["bytes"], many * (read - used["head"]) / peaks["bfloat16"]
         print(

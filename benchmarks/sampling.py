@@ -6,7 +6,7 @@ import numpy as np
 import scanfold as sf
 from benchmarks import machine
 from benchmarks.checkpoints import checkpoint
-from scanfold.engine.speed import Case, in_generate
+from scanfold.engine.speed import Case, tokens_per_second
 
 DRAWS = 100
 PENALTIES = dict(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
@@ -20,7 +20,7 @@ def draws(logits: jax.Array, state: sf.State, sampling: sf.Sampling) -> jax.Arra
 def main() -> None:
     model = sf.load(checkpoint("qwen3.5-0.8b"), quantize="int4")  # the fastest step
     state, noise = sf.init_state(model), np.random.default_rng(0).standard_normal((1, model.vocab_size), np.float32)
-    step = 1 / max(in_generate(model, Case(1, 16, 1, 32), 1024) for _ in range(4))
+    step = 1 / max(tokens_per_second(model, Case(1, 16, 1, 32), 1024) for _ in range(4))
     for shape, logits in {"peaked": 4 * noise, "flat": noise / 100}.items():
         for top_k in 50, 0:
             arguments = logits, state, sf.Sampling(top_k=top_k, top_p=0.9, seed=0, **PENALTIES)

@@ -8,11 +8,11 @@ import time
 import scanfold as sf
 from benchmarks import machine
 from benchmarks.checkpoints import checkpoint
-from scanfold.engine.speed import CASES, in_generate
+from scanfold.engine.speed import CASES, tokens_per_second
 
 
 def main() -> None:
-    alone = functools.partial(in_generate, sf.load(checkpoint("smollm2-135m")), CASES["decode"], 1024)
+    alone = functools.partial(tokens_per_second, sf.load(checkpoint("smollm2-135m")), CASES["decode"], 1024)
 
     def beside_a_busy_process() -> float:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:

@@ -38,10 +38,12 @@ def _start(model: Model, case: Case, max_len: int) -> tuple[State, np.ndarray]:
     return jax.block_until_ready(step(model, state, context, donate=True)[1] if case.seen else state), tokens
 
 
-def in_generate(model: Model, case: Case, max_len: int) -> float:
-    """Tokens a second in one call of `generate`. A prefill is timed up to its first new token."""
+def tokens_per_second(model: Model, case: Case, max_len: int) -> float:
+    """A decode is one call of `generate`. A prefill is one of `step`, which ends with the last token's logits."""
     state, tokens = _start(model, case, max_len)
-    prompt, start = None if case.width == 1 else tokens, time.perf_counter()
-    out = generate(model, state, prompt, None, case.calls, Sampling(temperature=0), stop=(), donate=True)
-    jax.block_until_ready(out)
+    start = time.perf_counter()
+    if case.width == 1:
+        jax.block_until_ready(generate(model, state, None, None, case.calls, Sampling(0), stop=(), donate=True))
+    else:
+        jax.block_until_ready(step(model, state, tokens, donate=True))
     return case.total / (time.perf_counter() - start)

@@ -192,12 +192,12 @@ def bench(model: str, rounds: int, mesh: str | None, **options: Any) -> None:
     from scanfold import load
     from scanfold.cache.names import nbytes
     from scanfold.cli.hosts import make_mesh
-    from scanfold.engine.speed import CASES, in_generate
+    from scanfold.engine.speed import CASES, tokens_per_second
 
     loaded = load(model, mesh=make_mesh(mesh), **options)
     click.echo(f"{model}: {nbytes(loaded) / 1e6:.0f} MB of {loaded.quantize or loaded.dtype}, {loaded.kernels} kernels")
     for title, case in CASES.items():
-        speeds = [in_generate(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
+        speeds = [tokens_per_second(loaded, case, 1024) for _ in range(rounds + 1)]  # the first round compiles
         click.echo(f"{title}: {max(speeds):.1f} tokens a second")
 
 
