@@ -227,14 +227,12 @@ class Attention {
       }
 
       bool alike = within(ends[skipped]) == used && within(begins[count - 1]) <= within(run.begin);
-      if constexpr (!Paired) {
-        if (alike && count <= kTileRows && value_size % kPanel == 0) {  // too few queries to repay a copy
-          for (Int c = 0; c < value_size; c += kPanel) {
-            typename Channels<T>::Panel panel{values_, own_values, next_values, c};
-            multiply(count - skipped, scores.from(skipped), panel, used, part.sums.from(skipped, c));
-          }
-          continue;
+      if (alike && count <= kTileRows && value_size % kPanel == 0) {  // too few queries to repay a copy
+        for (Int c = 0; c < value_size; c += kPanel) {
+          typename Channels<T, Paired>::Panel panel{values_, own_values, next_values, c};
+          multiply(count - skipped, scores.from(skipped), panel, ceil_div(used, kPerWord), part.sums.from(skipped, c));
         }
+        continue;
       }
       auto add_values = [&](Int i, Int rows) {
         for (Int c = 0; c < value_size; c += kPanel) {

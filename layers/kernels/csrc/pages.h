@@ -140,8 +140,12 @@ class Channels {
       each_vector(ceil_div(size_, kPerWord), [&](Int i, auto count) {
         UNROLL for (int step = 0; step < kPerWord; ++step) prefetch(next[key + step], i);
         Vec words = at(records[key], i, count);
-        if constexpr (Paired) store_zipped(to[key / 2] + 2 * i, words, at(records[key + 1], i, count));
-        else store(to[key] + i, words);
+        if constexpr (Paired) {
+          Vec others = at(records[key + 1], i, count);
+          UNROLL for (int half : {0, 1}) store(to[key / 2] + 2 * i + half * kLanes, zip(words, others, half));
+        } else {
+          store(to[key] + i, words);
+        }
       });
     }
   }
@@ -161,14 +165,21 @@ class Channels {
 
   // The channels from `first` on as a panel, read where they lie. Fetches the `next` meanwhile.
   struct Panel {
+    using Inputs = std::conditional_t<Paired, PairPanel::Inputs, FloatInputs>;
     static constexpr int kSteps = 1;
     const Channels& channels;
     const Records &records, &next;
     Int first;
 
-    INLINE Vec at(Int key, int, int column) const {
-      channels.prefetch(next[key] + first, column);
-      return channels.at(records[key], first + column, kLanes);
+    INLINE Vec at(Int k, int, int column) const {
+      if constexpr (Paired) {
+        auto words = [&](Int key) { return load_lanes<Vec>(records[key] + channels.offset_ + first); };
+        channels.prefetch(next[2 * k + column / kLanes] + first, 0);
+        return zip(words(2 * k), words(2 * k + 1), column / kLanes);
+      } else {
+        channels.prefetch(next[k] + first, column);
+        return channels.at(records[k], first + column, kLanes);
+      }
     }
   };
 

@@ -164,17 +164,15 @@ INLINE void store(Float16* to, Vec value, Int count = kLanes) {
 constexpr bool kHasPairs = true;
 INLINE Vec to_pairs(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
 INLINE void add_pairs(Vec& sum, Vec a, Vec b) { sum = _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
-// Two vectors of pairs, each of one value from `a` and one from `b`.
-INLINE void store_zipped(float* to, Vec a, Vec b) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    Ints picks = (lane_ids() + half * kLanes) * 0x10001 + (2 * kLanes << 16);
-    store(to + half * kLanes, Vec(_mm512_permutex2var_epi16(X86Ints(a), X86Ints(picks), X86Ints(b))));
-  }
+// Pairs of one value from `a` and one from `b`, for the first or the second half of their values.
+INLINE Vec zip(Vec a, Vec b, int half) {
+  Ints picks = (lane_ids() + half * kLanes) * 0x10001 + (2 * kLanes << 16);
+  return Vec(_mm512_permutex2var_epi16(X86Ints(a), X86Ints(picks), X86Ints(b)));
 }
 #else
 constexpr bool kHasPairs = false;
-Vec to_pairs(Vec, Vec);  // never called
-void add_pairs(Vec&, Vec, Vec), store_zipped(float*, Vec, Vec);
+Vec to_pairs(Vec, Vec), zip(Vec, Vec, int);  // never called
+void add_pairs(Vec&, Vec, Vec);
 #endif
 
 // Calls body(pointer) with the array's data as its own float type.

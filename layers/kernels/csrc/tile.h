@@ -90,6 +90,7 @@ struct Rectangle {
 
 template <int Rows, int Vectors, class Panel, class Ahead>
 INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectangle sums, Ahead& prefetch) {
+  constexpr bool kPaired = std::is_same_v<typename Panel::Inputs, PairPanel::Inputs>;
   Vec sum[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = load(sums[r] + column + v * kLanes);
@@ -104,7 +105,7 @@ INLINE void tile(Rectangle x, const Panel& panel, Int depth, int column, Rectang
       UNROLL for (int r = 0; r < Rows; ++r) {
         Vec value = splat(inputs[r][k + step]);
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          if constexpr (std::is_same_v<Panel, PairPanel>) add_pairs(sum[r][v], value, weights[v]);
+          if constexpr (kPaired) add_pairs(sum[r][v], value, weights[v]);
           else add_product(sum[r][v], value, weights[v]);
         }
       }
