@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 import scanfold as sf
 from benchmarks import machine, to_gguf
@@ -92,6 +94,18 @@ def measure(model: sf.layers.Model, file: Path, case: Case, threads: int, rounds
     )
 
 
+def report(lines: dict[tuple[str, str], Line], peaks: dict[str, float]) -> None:
+    bandwidth = peaks.pop("bytes")
+    print(f"{bandwidth / 1e9:.1f} GB/s", end=", ")
+    print(", ".join(f"{peak / 1e9:.0f} billion {name} operations a second" for name, peak in peaks.items()))
+    print("\n| Model | Case | scanfold | llama.cpp | Ratio | Bandwidth | Arithmetic |\n|---|---|---|---|---|---|---|")
+    for (name, title), line in lines.items():
+        peak = peaks["bfloat16" if title.startswith("bfloat16") else "int8"]
+        speeds = f"{line.ours:.1f} | {line.theirs:.1f} | {line.ours / line.theirs:.2f}"
+        shares = f"{line.ours * line.bytes / bandwidth:.0%} | {line.ours * line.operations / peak:.0%}"
+        print(f"| {name} | {title} | {speeds} | {shares} |")
+
+
 def draw(lines: dict[tuple[str, str], Line], file: Path) -> None:
     from matplotlib import pyplot
 
@@ -120,22 +134,17 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as .svg or .png")
     args = parser.parse_args()
     os.environ["SCANFOLD_THREADS"] = str(args.threads)
-    peaks, lines = machine.peaks(args.threads), {}
-    bandwidth = peaks.pop("bytes")
-    print(f"jax {jax.__version__}, {args.threads} threads, {bandwidth / 1e9:.1f} GB/s", end=", ")
-    print(", ".join(f"{peak / 1e9:.0f} billion {name} operations a second" for name, peak in peaks.items()))
-    print("\n| Model | Case | scanfold | llama.cpp | Ratio | Bandwidth | Arithmetic |\n|---|---|---|---|---|---|---|")
-    for name in args.models:
-        for form in args.formats:
-            model = sf.load(checkpoint(name), "bfloat16", None if form == "bfloat16" else form, "native")
-            file, peak = to_gguf.converted(name, TABLE[form][0]), peaks[form if form in peaks else "int8"]
-            if form == "bfloat16":
-                check_agreement(model, Peer(file, 1, 512, args.threads))
-            for title, case in TABLE[form][1].items():
-                lines[name, f"{form} {title}"] = line = measure(model, file, case, args.threads, args.rounds)
-                speeds = f"{line.ours:.1f} | {line.theirs:.1f} | {line.ours / line.theirs:.2f}"
-                shares = f"{line.ours * line.bytes / bandwidth:.0%} | {line.ours * line.operations / peak:.0%}"
-                print(f"| {name} | {form} {title} | {speeds} | {shares} |", flush=True)
+    lines, peaks = {}, []
+    for name, form in tqdm(list(itertools.product(args.models, args.formats)), disable=None):
+        peaks.append(machine.peaks(args.threads))  # a shared machine's limits drift, so they too get their best round
+        model = sf.load(checkpoint(name), "bfloat16", None if form == "bfloat16" else form, "native")
+        file = to_gguf.converted(name, TABLE[form][0])
+        if form == "bfloat16":
+            check_agreement(model, Peer(file, 1, 512, args.threads))
+        for title, case in TABLE[form][1].items():
+            lines[name, f"{form} {title}"] = measure(model, file, case, args.threads, args.rounds)
+    print(f"jax {jax.__version__}, {args.threads} threads", end=", ")
+    report(lines, {limit: max(peak[limit] for peak in peaks) for limit in peaks[0]})
     if args.chart:
         draw(lines, args.chart)
 
