@@ -57,7 +57,7 @@ def test_every_mixer_conforms(kernels, name):
 @pytest.mark.parametrize(
     ("kernels", "dtype", "mixers"),
     [
-        (EXACT[0], "bfloat16", ["window"]),
+        *((EXACT[0], dtype, ["window"]) for dtype in ("bfloat16", "float32")),
         *(unless(False, k, d, [*MIXERS]) for k in EXACT for d in ("bfloat16", "float32")),
     ],
     ids=str,

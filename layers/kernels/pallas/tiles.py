@@ -66,7 +66,9 @@ def merge(partial: list[Array], rows: Rows, tokens: int, heads: int, sinks: Arra
     tile += _first_tiles(rows, group, size)[row, None]
     top, total, out = (x[tile, :, :, place].swapaxes(1, 2).reshape(tokens, heads, splits, -1) for x in partial)
     sink = jnp.float32(-jnp.inf) if sinks is None else sinks[:, None]  # one more partial softmax, so it counts once
-    shift = jnp.maximum(top.max(axis=2), sink)
+    # The sink stays out of the shift. A lone split then weighs exactly 1, so it cannot matter whether XLA fuses the
+    # product below with its sum. If the sink's weight overflows, the result is rightly 0.
+    shift = top.max(axis=2)
     shift = jnp.where(shift == -jnp.inf, 0, shift)
     weights = jnp.exp(top - shift[:, :, None])
     total = (weights * total).sum(axis=2) + jnp.exp(sink - shift)
