@@ -61,6 +61,9 @@ def simulate(model, seed, folder, looks_ahead=False, **options):
                     engine.cancel(request)
                 elif request.done and random.random() < 0.3:  # a conversation goes on
                     stems.append(prompt + request.result().tokens)
+            for stem in stems[:3]:  # together these outgrow the cache, whatever the seed
+                job = stem[:30], GREEDY, 33, ()
+                jobs.append((engine.submit(*job), *job))
             hand.run()
             assert_nothing_leaked(hand.scheduler)
             totals.update(dataclasses.asdict(engine.stats))
