@@ -138,6 +138,11 @@ def test_the_same_bits_on_every_mixer(quantize, kv_dtype, kernels):
     check(sf.prepare(assemble(MIXERS), "bfloat16", quantize, kernels, kv_dtype=kv_dtype), seed=2, schedules=1)
 
 
+def typical_error(logits, expected):
+    """The median, because a token may change its experts."""
+    return np.median(abs(logits - expected)) / expected.std()
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("name", [unless(name == "gpt_oss_mxfp4", name) for name in tiny.names()])
 def test_a_family_is_quantised_saved_and_loaded_again(folder_of, tmp_path, name, quantize):
@@ -147,9 +152,25 @@ def test_a_family_is_quantised_saved_and_loaded_again(folder_of, tmp_path, name,
     sf.save(tmp_path / "saved", model, folder_of(name))
     logits = whole(model, tiny.prompts())
     assert_same_bits(whole(sf.load(tmp_path / "saved"), tiny.prompts()), logits)
-    if quantize == "int8":  # the median, because a token may change its experts
-        expected = tiny.expected_logits(name)
-        assert np.median(abs(np.array(logits)[:, tiny.POSITIONS] - expected)) < 0.1 * expected.std()
+    if quantize == "int8" and name != "glm_moe_dsa":  # which the next test measures
+        assert typical_error(np.array(logits)[:, tiny.POSITIONS], tiny.expected_logits(name)) < 0.1
+
+
+@pytest.mark.full
+def test_a_quantised_model_that_selects_its_keys(folder_of, tmp_path):
+    """Rounding swaps keys whose scores nearly tie, so the arithmetic and the choice of keys are measured apart."""
+
+    def logits(folder, *options):
+        return np.array(whole(sf.load(folder, *options), tiny.prompts()))[:, tiny.POSITIONS]
+
+    every_key = tiny.write("glm_moe_dsa", tmp_path, index_topk=tiny.LENGTH)
+    unselected = logits(every_key, "float32")
+    assert typical_error(logits(every_key, "bfloat16", "int8"), unselected) < 0.1
+
+    late = np.array(tiny.POSITIONS) >= tiny.description("glm_moe_dsa")["config"]["index_topk"]
+    selected = logits(folder_of("glm_moe_dsa"), "bfloat16", "int8")[:, late]
+    expected = tiny.expected_logits("glm_moe_dsa")[:, late]
+    assert typical_error(selected, expected) < typical_error(unselected[:, late], expected) / 2
 
 
 @pytest.mark.full
