@@ -44,7 +44,7 @@ def random_sampling(random):
 
 
 def simulate(model, seed, folder, looks_ahead=False, **options):
-    random, totals, finished = np.random.default_rng(seed), collections.Counter(), []
+    random, totals, finished, bursts = np.random.default_rng(seed), collections.Counter(), [], []
     stems = [ids(seed + i, 40).tolist() for i in range(3)]
     for _restart in range(3):
         with by_hand(model, cache_dir=folder, **options) as (engine, hand):
@@ -61,18 +61,21 @@ def simulate(model, seed, folder, looks_ahead=False, **options):
                     engine.cancel(request)
                 elif request.done and random.random() < 0.3:  # a conversation goes on
                     stems.append(prompt + request.result().tokens)
-            for stem in stems[:3]:  # together these outgrow the cache, whatever the seed
-                job = stem[:30], GREEDY, 33, ()
-                jobs.append((engine.submit(*job), *job))
             hand.run()
-            assert_nothing_leaked(hand.scheduler)
-            totals.update(dataclasses.asdict(engine.stats))
+            totals.update(traffic := dataclasses.asdict(engine.stats))
             finished += jobs
-    for request, prompt, sampling, count, stop in finished:
+            # Not every seed's traffic preempts, but these together outgrow the cache.
+            for stem in stems[:3]:
+                job = stem[:30], random_sampling(random), 33, ()
+                bursts.append((engine.submit(*job), *job))
+            hand.run()
+            assert engine.stats.preemptions > traffic["preemptions"]
+            assert_nothing_leaked(hand.scheduler)
+    for request, prompt, sampling, count, stop in finished + bursts:
         result = request.result(0)
-        totals[result.finish_reason] += 1
         assert_solo(model, prompt, result, sampling, None if result.finish_reason == "cancelled" else count, stop)
-    wanted = "cached_tokens", "disk_tokens", "evictions", "preemptions", "cancelled", "length"
+    totals.update(request.result(0).finish_reason for request, *_ in finished)
+    wanted = "cached_tokens", "disk_tokens", "evictions", "cancelled", "length"
     assert all(totals[name] for name in wanted), totals
     assert totals["cached_tokens"] > totals["disk_tokens"]
     assert 0 < totals["accepted"] < totals["drafted"] if options.get("speculate") else not totals["drafted"]
