@@ -205,13 +205,15 @@ class PallasKernels(AcceleratorKernels):
         size, flat = x.shape[-1], x.reshape(-1, x.shape[-1])
         tile = 8 if self.platform == "tpu" else 2, power_of_two(size)
         padded = pad_to(flat, round_up(len(flat), tile[0]), tile[1])
+        affine = [pad_to(row[None], tile[1]) for row in (scale, jnp.zeros_like(scale) if bias is None else bias)]
 
-        def body(x: Any, out: Any) -> None:
-            out[...] = maths.standardise(x[...], size, eps, centre)
+        # Outside the kernel, XLA would fuse this product and sum in some programs and not in others.
+        def body(x: Any, scale: Any, bias: Any, out: Any) -> None:
+            out[...] = maths.standardise(x[...], size, eps, centre) * scale[...] + bias[...]
 
         spec, grid = pl.BlockSpec(tile, lambda index: (index, 0)), (len(padded) // tile[0],)
+        row = pl.BlockSpec((1, tile[1]), lambda index: (0, 0))
         call = self._wrappers.call(
-            "norm", body, floats(*padded.shape), self.interpret, grid=grid, in_specs=[spec], out_specs=spec
+            "norm", body, floats(*padded.shape), self.interpret, grid=grid, in_specs=[spec, row, row], out_specs=spec
         )
-        y = call(padded)[: len(flat), :size].reshape(x.shape) * scale
-        return y if bias is None else y + bias
+        return call(padded, *affine)[: len(flat), :size].reshape(x.shape)
