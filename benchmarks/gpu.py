@@ -26,8 +26,8 @@ from scanfold.layers.kernels import AcceleratorKernels, Kernels, choose_kernels
 from scanfold.layers.kernels.reference.attention import Reading
 
 TESTS = (
-    "tests/test_pallas.py", "tests/test_kernels.py", "-m", "",
-    "-k", "never_read or (gpu and (test_kernels or token_by_token or (exact_gives and bfloat16)) and not lowers)",
+    "tests/test_pallas.py", "tests/test_kernels.py", "tests/test_kernel_contracts.py", "-m", "",
+    "-k", "never_read or (gpu and (test_kernel or token_by_token or (exact_gives and bfloat16)) and not lowers)",
 )  # fmt: skip
 TINY = dict(
     num_hidden_layers=2, full_attention_interval=2, hidden_size=32, intermediate_size=32, vocab_size=64, head_dim=16
