@@ -8,8 +8,8 @@ import tokenizers
 
 class Core:
     def __init__(self, definition: str) -> None:
-        self.definition, parsed = definition, tokenizers.Tokenizer.from_str(definition)
-        self._is_new = hasattr(parsed, "compile")
+        parsed: Any = tokenizers.Tokenizer.from_str(definition)
+        self.definition, self._is_new = definition, hasattr(parsed, "compile")
         self._own: Any = parsed.compile() if self._is_new else _unlimited(parsed)
         self.added = self._own.added_tokens if self._is_new else self._own.get_added_tokens_decoder()
         self.size = self._own.get_vocab_size()
