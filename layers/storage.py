@@ -154,10 +154,11 @@ def expanded(weight: Matrix) -> Stored:
 def _arranged(source: Any, arrange: Callable[[Any], Any]) -> jax.Array:
     if not isinstance(source, Stored):
         return jax.device_put(arrange(to_array(source) if isinstance(source, np.ndarray) else source))
-    result = jax.eval_shape(arrange, jax.ShapeDtypeStruct(source.shape, source.dtype))
-    values, filled = _aligned(result.shape, result.dtype), 0
-    for begin in range(0, source.shape[0], rows := _rows_at_once(source)):
-        piece = arrange(source.read(begin, min(begin + rows, source.shape[0])))
+    count, rows = source.shape[0], min(source.shape[0], _rows_at_once(source))
+    for begin in range(0, count, rows):
+        piece = arrange(source.read(begin, min(begin + rows, count)))
+        if not begin:  # tracing `arrange` for the shape would take longer than reading a small matrix
+            values, filled = _aligned((-(-count * len(piece) // rows), *piece.shape[1:]), piece.dtype), 0
         target = values[filled : filled + len(piece)]
         if piece.shape[-1] * piece.itemsize == 4 and piece.strides[-1] == piece.itemsize:
             piece, target = piece.view(np.uint32), target.view(np.uint32)  # NumPy moves whole words many times faster

@@ -79,6 +79,8 @@ def generate(prompt: str | None, raw: bool, record: str | None, **options: Any) 
     if prompt is not None and not prompt.strip():
         raise ValueError(EMPTY_PROMPT)
     check_raw(raw, options["system"])
+    gc.disable()  # one reply leaves too little garbage to repay looking for it
+    click.get_current_context().call_on_close(gc.enable)
     use_compilation_cache()
     from scanfold.cli.setup import Setup
     from scanfold.cli.talk import Talk
